@@ -28,20 +28,6 @@ def distinct_deltas(sampling: Sampling) -> tuple[Tensor, Tensor, Tensor]:
     return rows.index_select(0, functional.pad(distinct, (0, -len(distinct) % 32))), index, alpha
 
 
-def linear(rows: Tensor, weight: Tensor) -> Tensor:
-    """rows @ weightᵀ. Through oneDNN where it has AVX-512, which PyTorch's BLAS leaves unused on AMD."""
-    if (
-        rows.dtype == weight.dtype == torch.float32
-        and rows.shape[0] * weight.numel() >= 2**22
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and torch.backends.mkldnn.is_available()
-        and torch.backends.mkldnn.enabled
-        and not torch.is_autocast_enabled("cpu")
-    ):
-        return functional.linear(rows.to_mkldnn(), weight.contiguous()).to_dense()
-    return functional.linear(rows, weight)
-
-
 def row_losses(clean_logits: Tensor, shifts: Tensor, index: Tensor, alpha: Tensor, target: Tensor) -> Tensor:
     """Each row's mean cross-entropy of clean_logits + α · shifts[index] against the distribution `target`."""
     dtype = target.dtype

@@ -5,8 +5,9 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from tdma_scale.kernels.cpu_linear import one_dnn_linear
 
 
 @contextmanager
@@ -23,11 +24,7 @@ class _OneDnnProducts(TorchFunctionMode):
     ) -> Any:
         if len(args) == 3 and not kwargs and not torch.is_autocast_enabled("cpu"):
             if func is torch.nn.functional.linear:
-                return self._linear(*args)
+                return one_dnn_linear(*args)
             if func is torch.addmm and args[0].ndim == 1:  # GPT-2's layers
-                return self._linear(args[1], args[2].T, args[0])
+                return one_dnn_linear(args[1], args[2].T, args[0])
         return func(*args, **(kwargs or {}))
-
-    @staticmethod
-    def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")

@@ -90,8 +90,10 @@ class Stepper:
                 accelerator.backward(scale * sums[0])  # under DeepSpeed, the last one also steps
         if stage.clip_norm and not self._deepspeed:
             accelerator.clip_grad_norm_(self.objective.parameters(), stage.clip_norm)
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        # Accelerate's wrapper searches the disk for a package on each step, so it is used only for its work.
+        optimizer = self._optimizer if self._deepspeed or accelerator.scaler else self._inner
+        optimizer.step()
+        optimizer.zero_grad()
         return sum(totals[1:], totals[0])
 
     @torch.no_grad()

@@ -5,9 +5,10 @@ from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, distributed, nn
-from torch.nn.functional import embedding, linear
+from torch.nn.functional import embedding
 
 from tdma_scale.kernels import cpu_loss, loss_op, op
+from tdma_scale.kernels.cpu_linear import linear
 from tdma_scale.kernels.draws import Sampling, check_bank, checked_sampling, describe
 from tdma_scale.model.losses import Criterion, Target
 from tdma_scale.shards.errors import UserError
@@ -178,10 +179,10 @@ def folding_is_cheaper(rows: int, weight: Tensor, projection: Tensor) -> bool:
 
 def _logit_shifts(deltas: Tensor, weight: Tensor, projection: Tensor | None) -> Tensor:
     if projection is None:
-        return cpu_loss.linear(deltas, weight)
+        return linear(deltas, weight)
     if folding_is_cheaper(len(deltas), weight, projection):
-        return cpu_loss.linear(deltas, cpu_loss.linear(weight, projection.T))
-    return cpu_loss.linear(cpu_loss.linear(deltas, projection), weight)
+        return linear(deltas, linear(weight, projection.T))
+    return linear(linear(deltas, projection), weight)
 
 
 def require_equal_widths(feature_dim: int, text_dim: int) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from tdma_scale.kernels import cpu_loss
+from tdma_scale.kernels.cpu_linear import linear
 from tdma_scale.model.augment import TextAugment
 from tdma_scale.model.heads import TrainedHead
 from tdma_scale.model.losses import Criterion, Target
@@ -39,18 +39,21 @@ class HeadLoss(nn.Module):
 
     def forward(self, features: Tensor, target: Target, seed: Tensor, positions: Tensor) -> Tensor:
         weight, bias = self.head.linear()
-        product = (
-            cpu_loss.linear if features.is_cpu and not torch.compiler.is_compiling() else nn.functional.linear
-        )
-        logits = product(features, weight) + (bias + self.logit_offset)
+        logits = linear(features, weight, bias + self.logit_offset)
         clean = self.criterion(logits, target)
-        hits = 100.0 * (logits.detach().max(1).indices == target.labels)
+        hits = 100.0 * _is_top(logits.detach(), target.labels)
         if self.augment is None:
             return torch.stack([clean, clean, torch.zeros_like(clean), hits])
         augmented = self.augment.augmented_losses(
             logits, weight, target, self.criterion, seed=seed, positions=positions
         )
         return torch.stack([self.scale * (clean + augmented), clean, augmented, hits])
+
+
+def _is_top(logits: Tensor, labels: Tensor) -> Tensor:
+    """Whether each label's logit is above all others. On a CPU, argmax takes five times as long."""
+    own = labels[:, None]
+    return logits.gather(1, own)[:, 0] > logits.scatter(1, own, -torch.inf).amax(1)
 
 
 class Objective(nn.Module):
