@@ -17,6 +17,7 @@ from tdma_scale.data.transforms import ImageAugment, Preprocessing
 from tdma_scale.engine.kept_features import features_path, read_features, write_features
 from tdma_scale.engine.processes import Diverged, Processes
 from tdma_scale.engine.schedule import device_batch
+from tdma_scale.kernels.freezing import frozen
 from tdma_scale.kernels.inference import fast_inference
 from tdma_scale.model.classifier import Classifier
 from tdma_scale.model.objective import encode
@@ -64,7 +65,7 @@ class Reader:
         first, last = (count * rank // processes.world for rank in (processes.rank, processes.rank + 1))
         own = np.arange(len(samples))[first * size : last * size]
         augment, seed = views or (None, 0)
-        network.to(processes.device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+        network = frozen(network, processes.device, dtype)
         batches = read_batches(
             self.dataset,
             split,

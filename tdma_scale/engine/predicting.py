@@ -12,6 +12,7 @@ from torch import Tensor
 from tdma_scale.data.transforms import eval_pixels, normalize
 from tdma_scale.engine.inference import MOST_ROWS
 from tdma_scale.engine.schedule import device_batch
+from tdma_scale.kernels.freezing import frozen
 from tdma_scale.kernels.inference import fast_inference
 from tdma_scale.model.classifier import Classifier
 from tdma_scale.shards.images import UnreadableImage, walk_images
@@ -41,11 +42,11 @@ def predict(
 ) -> Iterator[list[Prediction]]:
     """Predictions in batches, in the order of `files`. An unreadable file goes into `problems` instead."""
     config = model.config
-    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network = frozen(model, device)
     for batch in _decoded(model, files, device, problems):
         images = normalize(torch.stack(list(batch.values())).to(device), config.preprocessing)
         with fast_inference(device):
-            scores, labels = model(images).softmax(1).topk(min(top, len(config.classes)))
+            scores, labels = network(images).softmax(1).topk(min(top, len(config.classes)))
         yield [
             Prediction(path, [config.classes[label].id for label in row], [round(one, 6) for one in chances])
             for path, row, chances in zip(batch, labels.tolist(), scores.tolist(), strict=True)

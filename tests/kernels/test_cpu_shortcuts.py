@@ -1,0 +1,109 @@
+"""A CPU's short cuts give what plain PyTorch gives."""
+
+import copy
+
+import pytest
+import timm
+import torch
+from torch import nn
+
+from tdma_scale.kernels.cpu_linear import linear
+from tdma_scale.kernels.freezing import frozen
+from tdma_scale.model.objective import encode
+from tdma_scale.model.small_nets import ConvNet, cifar_resnet18
+
+CPU = torch.device("cpu")
+
+
+class Awkward(nn.Module):
+    """Layers that are shared, read twice, or of a kind that cannot be fused."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm = nn.Conv2d(3, 8, (3, 5), (2, 1), (1, 2)), nn.BatchNorm2d(8)
+        self.shared, self.relu = nn.Conv2d(8, 8, 3, padding=2, dilation=2), nn.ReLU(inplace=True)
+        self.rest = nn.Sequential(
+            nn.Conv2d(8, 8, 3, padding=1, padding_mode="reflect"),
+            nn.Conv2d(8, 8, 3, padding="same"),
+            nn.Conv2d(8, 8, 3, padding=1, groups=4),
+            nn.BatchNorm2d(8, affine=False),
+            nn.MaxPool2d(2, ceil_mode=True),
+            nn.MaxPool2d(2),
+            nn.Conv2d(8, 8, (3, 1), (1, 2), (1, 0)),
+            nn.BatchNorm2d(8, track_running_stats=False),
+        )
+
+    def forward(self, images):
+        maps = self.first(images)
+        maps = maps + self.relu(self.norm(maps))
+        return self.rest(self.shared(self.relu(self.norm(self.shared(maps))))).flatten(1)
+
+
+NETS = {
+    "convnet": lambda: ConvNet([8, 16, 24, 32], residuals=[0, 1, 1]),
+    "cifar resnet": cifar_resnet18,
+    "resnext": lambda: timm.create_model("resnext26ts", num_classes=0),
+    "resnet-d": lambda: timm.create_model("resnet14t", num_classes=0),
+    "grouped": lambda: timm.create_model("resnet14t", num_classes=0, cardinality=4, base_width=8),
+    "awkward": Awkward,
+}
+
+
+def with_statistics(net, images):
+    """As after training, some scales are negative and no statistic is at its start."""
+    for norm in net.modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            norm.momentum = None
+            for parameter in norm.parameters():
+                nn.init.normal_(parameter, 0.5, 0.5)
+    net(images)
+    return net.eval()
+
+
+@pytest.mark.parametrize("name", NETS)
+@torch.no_grad()
+def test_a_frozen_network_gives_the_same_features_and_leaves_its_source_alone(name):
+    torch.manual_seed(0)
+    images = torch.randn(12, 3, 35, 29)
+    net = with_statistics(NETS[name](), images)
+    before, exact = copy.deepcopy(net.state_dict()), copy.deepcopy(net).double()
+    for dtype in (torch.float32, torch.bfloat16):
+        fast = frozen(net, CPU, dtype)
+        for batch in (images, images[:3], images):  # small maps take another route in a small batch
+            wanted = exact(batch.double())
+            plain_error = (encode(net, batch, dtype) - wanted).norm()
+            assert (encode(fast, batch, dtype) - wanted).norm() < 2 * plain_error + 1e-6 * wanted.norm()
+    torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
+    assert all(parameter.requires_grad for parameter in net.parameters())
+
+
+def test_a_resnet_loses_its_norms_and_a_network_that_branches_is_kept():
+    class Branching(nn.Sequential):
+        def forward(self, images):
+            return super().forward(images) if images.mean() > 0 else images
+
+    assert not any(isinstance(part, nn.BatchNorm2d) for part in frozen(cifar_resnet18(), CPU).modules())
+    branching = Branching(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3))
+    assert frozen(branching, CPU) is branching
+    assert not branching.training
+
+
+@pytest.mark.parametrize("layout", ["plain", "transposed", "with gaps"])
+def test_the_product_and_its_first_and_second_gradients(layout):
+    torch.manual_seed(0)
+    rows, bias = torch.randn(130, 170), torch.randn(210)
+    weight = {
+        "plain": torch.randn(210, 170),
+        "transposed": torch.randn(170, 210).T,
+        "with gaps": torch.randn(210, 340)[:, ::2],
+    }[layout]
+
+    def results(product, dtype):
+        leaves = [leaf.to(dtype).requires_grad_() for leaf in (rows.detach(), weight.detach(), bias.detach())]
+        out = product(*leaves)
+        first = torch.autograd.grad(out.square().sum(), leaves, create_graph=True)
+        return out, *first, *torch.autograd.grad(first[0].square().sum(), leaves)
+
+    pairs = results(linear, torch.float32), results(nn.functional.linear, torch.float64)
+    for ours, exact in zip(*pairs, strict=True):
+        assert (ours - exact).norm() < 1e-5 * exact.norm()
