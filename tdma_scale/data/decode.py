@@ -4,6 +4,7 @@ Plain JPEGs and PNGs take short cuts to the pixels that `open_upright_rgb` defin
 """
 
 import struct
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -65,14 +66,34 @@ def plain_jpeg(data: bytes) -> PlainJpeg | None:
 
 
 def whole_pixels(data: bytes) -> Pixels:
-    # An 8-bit RGB PNG of three chunks (header, pixels, end) can skip Pillow's parser, which would take most
-    # of the time on a small image.
-    if data[12:16] == b"IHDR" and data[24:29] == b"\x08\x02\0\0\0" and data[37:41] == b"IDAT":
-        length = int.from_bytes(data[33:37])
-        if len(data) == 57 + length:
-            size = struct.unpack_from(">II", data, 16)
-            return np.array(Image.frombytes("RGB", size, data[41 : 41 + length], "zip", "RGB"))
     return np.array(open_upright_rgb(data))
+
+
+def stacked_pixels(files: Sequence[bytes]) -> Pixels:
+    """Small images of one shape. On these, Pillow's parser and its inflating row by row take most time."""
+    inflated = [_plain_png_lines(data) for data in files]
+    if not all(inflated) or len({data[16:24] for data in files}) > 1:
+        return np.stack([whole_pixels(data) for data in files])
+    # They are unfiltered as one tall image, with the line of zeros that PNG's filters assume above each.
+    width, height = struct.unpack_from(">II", files[0], 16)
+    stored = zlib.compress(bytes(1 + 3 * width).join([b"", *inflated]), 0)
+    tall = Image.frombytes("RGB", (width, (height + 1) * len(files)), stored, "zip", "RGB")
+    return np.asarray(tall).reshape(len(files), height + 1, width, 3)[:, 1:]
+
+
+def _plain_png_lines(data: bytes) -> bytes:
+    """The filtered lines of an 8-bit RGB PNG of three chunks (header, pixels, end). Else nothing."""
+    if (data[12:16], data[24:29], data[37:41]) != (b"IHDR", b"\x08\x02\0\0\0", b"IDAT"):
+        return b""
+    if len(data) != 57 + int.from_bytes(data[33:37]):
+        return b""
+    width, height = struct.unpack_from(">II", data, 16)
+    size = height * (1 + 3 * width)
+    try:
+        lines = zlib.decompressobj().decompress(data[41:-16], size)
+    except zlib.error:
+        return b""
+    return lines if len(lines) == size else b""
 
 
 def crop_views(files: Sequence[bytes], positions: Positions, views: Views, out: Pixels) -> None:

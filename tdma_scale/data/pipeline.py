@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import islice
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from tdma_scale.data.buffers import empty
-from tdma_scale.data.decode import Pixels, crop_views, crop_views_on_device, whole_pixels
+from tdma_scale.data.decode import Pixels, crop_views, crop_views_on_device, stacked_pixels
 from tdma_scale.data.finish import eval_crops, finish, training_crops
 from tdma_scale.data.pixel_ops import send
 from tdma_scale.data.transforms import Preprocessing, eval_pixels, normalize
@@ -25,6 +26,9 @@ SMALL_SIDE = 64  # Images of one shape up to this are cropped in batches, on the
 HELD_BYTES = 1 << 30  # A split of them up to this size stays there, decoded.
 TASK_ROWS = 32
 BATCHES_AHEAD = 2
+# Held images are decoded many batches at a time, because PyTorch's idle threads spin on the cores for some
+# milliseconds after each operation. Much of that decoding holds the GIL, so few threads help.
+BURST_ROWS, BURST_TASK_ROWS, BURST_THREADS = 8192, 128, 4
 
 
 @dataclass(frozen=True)
@@ -91,13 +95,21 @@ class Pipeline:
             splits[key] = pixels, np.zeros(count, bool)
         pixels, decoded = splits[key]
         with closing(self._dataset.reader(self._split)) as reader:
-            for rows in plan:
-                if len(missing := np.unique(rows.samples[~decoded[rows.samples]])):
-                    reader.prefetch(rows.upcoming)
-                    fresh = np.stack([whole_pixels(data) for data in reader.read(missing, rows.awaited)])
-                    pixels[send(missing, torch.int64, self.device)] = send(fresh, torch.uint8, self.device)
+            for burst in _bursts(plan):
+                samples = np.concatenate([rows.samples for rows in burst])
+                if len(missing := np.unique(samples[~decoded[samples]])):
+                    reader.prefetch(tuple(dict.fromkeys(shard for rows in burst for shard in rows.upcoming)))
+                    files = reader.read(missing, [shard for rows in burst for shard in rows.awaited])
+                    fresh = send(self._decode_together(files), torch.uint8, self.device)
+                    pixels.index_copy_(0, send(missing, torch.int64, self.device), fresh)
                     decoded[missing] = True
-                yield rows, pixels.index_select(0, send(rows.samples, torch.int64, self.device))
+                for rows in burst:
+                    yield rows, pixels.index_select(0, send(rows.samples, torch.int64, self.device))
+
+    def _decode_together(self, files: list[bytes]) -> Pixels:
+        parts = [files[start : start + BURST_TASK_ROWS] for start in range(0, len(files), BURST_TASK_ROWS)]
+        with ThreadPoolExecutor(min(max(self._workers, 1), BURST_THREADS), "tdma-decode") as pool:
+            return np.concatenate(list(pool.map(stacked_pixels, parts)))
 
     def _from_workers(self, plan: Iterable[Rows]) -> Generator[tuple[Rows, torch.Tensor], None, None]:
         """Every call to CUDA is made here, in the caller's thread, so none can break into a graph capture."""
@@ -155,7 +167,7 @@ class Pipeline:
         if self._decode_on_device:
             return files
         if self._small:
-            out[:] = [whole_pixels(data) for data in files]
+            out[:] = stacked_pixels(files)
         elif self._views is None:
             out[:] = [eval_pixels(data, self._preprocessing).permute(1, 2, 0).numpy() for data in files]
         else:
@@ -172,6 +184,12 @@ class _Job:
 
 _HELD: WeakKeyDictionary[Dataset, dict[tuple[str, torch.device], tuple[torch.Tensor, NDArray[np.bool_]]]]
 _HELD = WeakKeyDictionary()
+
+
+def _bursts(plan: Iterable[Rows]) -> Iterator[list[Rows]]:
+    rest = iter(plan)
+    for first in rest:
+        yield [first, *islice(rest, BURST_ROWS // max(len(first.samples), 1))]
 
 
 def _copy(pixels: torch.Tensor, device: torch.device, stream: torch.cuda.Stream | None) -> torch.Tensor:

@@ -1,4 +1,6 @@
+import struct
 import threading
+import zlib
 
 import numpy as np
 import psutil
@@ -9,7 +11,8 @@ from scipy import stats
 from torchvision import transforms
 
 from tdma_scale import make_loader
-from tdma_scale.data.decode import crop_views, crop_views_on_device
+from tdma_scale.data import pipeline
+from tdma_scale.data.decode import crop_views, crop_views_on_device, stacked_pixels
 from tdma_scale.data.finish import finish, training_crops
 from tdma_scale.data.policy import trivial_augment
 from tdma_scale.data.transforms import IMAGENET_MEAN, IMAGENET_STD, ImageAugment, Preprocessing
@@ -100,6 +103,38 @@ def test_training_crops_show_what_pillow_would(real, on_device, request):
     differences = (out - np.stack(list(pillow_views(files, views)))).reshape(-1, 4, 8, 4, 8, 3).mean((2, 4))
     assert np.abs(differences).mean() < 3
     assert np.abs(differences).mean((1, 2, 3)).max() < 12  # another box of the image is off by tens
+
+
+def png_of(lines, size, change=lambda stream: stream):
+    chunks = (
+        b"IHDR" + struct.pack(">II5B", *size, 8, 2, 0, 0, 0),
+        b"IDAT" + change(zlib.compress(lines)),
+        b"IEND",
+    )
+    framed = ((len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) for chunk in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (7, 5), (32, 32)])
+def test_thumbnails_decoded_together_are_each_what_pillow_shows(size):
+    random = np.random.default_rng(0)
+    lines = random.integers(0, 256, (20, size[1], 1 + 3 * size[0]), np.uint8)
+    lines[:, :, 0] %= 5  # every filter, on the first line too
+    plain = [png_of(one.tobytes(), size) for one in lines]
+    unusual = [
+        png_of(lines[0].tobytes() + bytes(9), size),
+        png_of(lines[0].tobytes(), size, lambda stream: stream[:-4]),
+        *ordinary_files(size).values(),
+    ]
+    for files in [plain, *([plain[0], other, plain[1]] for other in unusual)]:
+        assert np.array_equal(stacked_pixels(files), np.stack([open_upright_rgb(data) for data in files]))
+
+
+def test_how_far_decoding_looks_ahead_changes_no_batch(dataset, monkeypatch):
+    whole = epoch(make_loader(dataset, batch_size=4, image_size=8))
+    monkeypatch.setattr(pipeline, "BURST_ROWS", 9)
+    monkeypatch.setattr(pipeline, "BURST_TASK_ROWS", 5)
+    assert all(map(torch.equal, whole, epoch(make_loader(dataset, batch_size=4, image_size=8))))
 
 
 def test_batched_crops_of_thumbnails_are_pillows():
