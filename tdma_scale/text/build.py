@@ -1,6 +1,8 @@
 """Computes a bank's tensors: Δ = e(variant prompt) − e(plain prompt)."""
 
 import os
+from collections.abc import Generator
+from contextlib import closing
 
 import torch
 from torch import Tensor
@@ -24,25 +26,39 @@ def build_tensors(prompts: Prompts, encoder: TextEncoder, show_progress: bool = 
     attribute_embeddings = encoder.encode(prompts.attribute_words())
     deltas = _empty_bank(classes, prompts.variants, attribute_embeddings.shape[1])
     class_embeddings = torch.zeros_like(deltas[:, 0])
-    step = max(1, PROMPTS_AT_ONCE // classes)
-    with progress_bar(show_progress) as progress:
-        task = progress.add_task("Building the Δ bank", total=classes * prompts.variants)
-        for index, template in enumerate(prompts.templates):
-            plain = encoder.encode(prompts.fill([template]))
+    variants = [range(first, first + attributes) for first in range(0, prompts.variants, attributes)]
+    in_turn = [
+        form
+        for template, own in zip(prompts.templates, variants, strict=True)
+        for form in (template, *(forms[variant] for variant in own))
+    ]
+    with closing(_embeddings(prompts, in_turn, encoder, show_progress)) as embeddings:
+        for own in variants:
+            plain = next(embeddings)
             class_embeddings += plain / len(prompts.templates)
-            end = (index + 1) * attributes
-            for start in range(index * attributes, end, step):
-                some = slice(start, min(start + step, end))
-                varied = encoder.encode(prompts.fill(forms[some]))
-                deltas[:, some] = varied.unflatten(0, (classes, -1)) - plain[:, None]
-                if not deltas[:, some].isfinite().all():
-                    raise UserError("The text encoder gives NaN or infinity, so its weights are damaged.")
-                progress.advance(task, len(varied))
+            for variant in own:
+                deltas[:, variant] = next(embeddings) - plain
     return {
         "deltas": deltas,
         "class_embeddings": class_embeddings,
         "attribute_embeddings": attribute_embeddings,
     }
+
+
+def _embeddings(
+    prompts: Prompts, forms: list[str], encoder: TextEncoder, show_progress: bool
+) -> Generator[Tensor, None, None]:
+    """[classes, text_dim] for each form. Many go through the encoder together, to share their prefixes."""
+    classes = len(prompts.class_texts)
+    step = max(1, PROMPTS_AT_ONCE // classes)
+    with progress_bar(show_progress) as progress:
+        task = progress.add_task("Building the Δ bank", total=classes * len(forms))
+        for start in range(0, len(forms), step):
+            embeddings = encoder.encode(prompts.fill(forms[start : start + step]))
+            if not embeddings.isfinite().all():
+                raise UserError("The text encoder gives NaN or infinity, so its weights are damaged.")
+            progress.advance(task, len(embeddings))
+            yield from embeddings.unflatten(0, (classes, -1)).unbind(1)
 
 
 def _empty_bank(classes: int, variants: int, text_dim: int) -> Tensor:
