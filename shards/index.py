@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
+from tdma_scale.shards.files import ordinary_mode
 from tdma_scale.shards.manifest import FORMAT, VERSION
 
 _DTYPES = {"I32": "<i4", "I64": "<i8", "U32": "<u4"}
@@ -47,7 +48,8 @@ def save_index(path: Path, index: Index, origins: Origins) -> None:
     paths = "\0".join(origins.paths).encode("utf-8", "surrogateescape")
     columns |= {"path": np.frombuffer(paths, np.uint8), "digest": origins.digests}
     # One key, because safetensors orders several at random and equal datasets should have equal checksums.
-    save_file(columns, path, metadata={"format": f"{FORMAT}.index/{VERSION}"})
+    with ordinary_mode(path):
+        save_file(columns, path, metadata={"format": f"{FORMAT}.index/{VERSION}"})
 
 
 def load_index(path: Path) -> Index:

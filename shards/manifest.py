@@ -39,6 +39,10 @@ class Split:
         """Whether all images have one size, within `side`: then they are cropped to their subject."""
         return self.image_shape is not None and max(self.image_shape) <= side
 
+    def crop_fraction(self, side: int, usual: float) -> float:
+        """How much of an image evaluation should show at `side` pixels."""
+        return 1.0 if self.fits(side) else usual
+
 
 @dataclass(frozen=True)
 class Manifest:

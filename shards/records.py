@@ -103,8 +103,6 @@ def write_index(
     file = folder / f"{split}.index.safetensors"
     origins = [origin for shard in shards for origin in shard.origins]
     save_index(file, index, Origins(origins, rows["digest"].copy()))
-    # safetensors makes its files private. A dataset is read by whoever may read its folder.
-    file.chmod(folder.stat().st_mode & 0o666)
     with file.open("rb") as stored:
         checksum = hashlib.file_digest(stored, "sha256").hexdigest()
     shapes = set().union(*(shard.shapes for shard in shards))

@@ -32,8 +32,8 @@ def embed(recipe: RecipeName, overrides: Overrides = None) -> None:
 
     loaded = load_recipe(recipe, overrides or [])
 
+    from tdma_scale.engine.banks import recipe_bank
     from tdma_scale.engine.inputs import download_if_missing, recipe_dataset
-    from tdma_scale.engine.text import recipe_bank
 
     download_if_missing(loaded.data)
     bank = recipe_bank(loaded, recipe_dataset(loaded.data).manifest.classes)

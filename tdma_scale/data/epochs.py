@@ -51,7 +51,7 @@ def make_loader(
         raise UserError("The progressive sampler moves with the epoch. Pass epochs, the number you will run.")
     opened = dataset if isinstance(dataset, Dataset) else open_dataset(dataset)
     if crop_fraction is None:
-        crop_fraction = 1.0 if opened.manifest.split(split).fits(image_size) else Preprocessing.crop_fraction
+        crop_fraction = opened.manifest.split(split).crop_fraction(image_size, Preprocessing.crop_fraction)
     preprocessing = Preprocessing(image_size, tuple(mean), tuple(std), crop_fraction, interpolation)
     if split == "train":
         sampler, augment = sampler or "instance", augment or ImageAugment()

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tdma_scale.shards.errors import UserError
-from tdma_scale.shards.files import replacing
+from tdma_scale.shards.files import ordinary_mode, replacing
 from tdma_scale.terminal import remarks
 
 FORMAT = "tdma_scale.checkpoint"
@@ -41,7 +41,10 @@ class Checkpoints:
         tensors |= {f"moments/{name}": tensor for name, tensor in checkpoint.moments.items()}
         header = {"version": VERSION, "step": checkpoint.step, "progress": checkpoint.progress}
         self._folder.mkdir(exist_ok=True)
-        with replacing(self._folder / f"{self._stage}.{checkpoint.step:010}.safetensors") as temporary:
+        with (
+            replacing(self._folder / f"{self._stage}.{checkpoint.step:010}.safetensors") as temporary,
+            ordinary_mode(temporary),
+        ):
             save_file(tensors, temporary, metadata={FORMAT: json.dumps(header)})
         self._divergence.unlink(missing_ok=True)
         self.prune(keep)

@@ -35,7 +35,7 @@ def open_stream(
         accumulation=schedule.accumulation,
         placement=context.processes.placement,
         preprocessing=model.config.preprocessing,
-        augment=context.image_augment(name),
+        augment=context.image_augments[name],
         workers=context.processes.workers(context.recipe.data.workers),
         device=context.processes.device,
         state=state,
@@ -46,7 +46,7 @@ def open_stream(
 def views_by_class(context: Context, name: str, schedule: Schedule) -> NDArray[np.int64]:
     """How many views to cache of each image of each class: more for rare ones, but no more than are drawn."""
     counts = context.train_counts
-    if not context.image_augment(name).varies:
+    if not context.image_augments[name].varies:
         return np.ones(len(counts), np.int64)
     images = np.maximum(counts, 1)
     wanted = schedule.stage.views_per_class or sum(counts) / np.count_nonzero(counts)
@@ -96,7 +96,7 @@ class FeatureCache:
         reader, device = context.reader, context.processes.device
         views = views_by_class(context, name, schedule)[reader.dataset.index("train").label]
         samples = np.repeat(np.arange(len(views)), views)
-        augment, seed = context.image_augment(name), derive_seed(context.recipe.seed, "views")
+        augment, seed = context.image_augments[name], derive_seed(context.recipe.seed, "views")
         varied = (augment, seed) if augment.varies else None
         self.features = reader.features(model, "train", f"{name}: features", samples, context.dtype, varied)
         self.labels = torch.from_numpy(reader.dataset.index("train").label[samples]).long()
@@ -111,4 +111,4 @@ class FeatureCache:
     def fill(self, rows: Iterator[Batch]) -> Batches:
         for batch in rows:
             view = batch.positions % self._views[batch.samples]
-            yield replace(batch, images=self.features[self._first[batch.samples] + view])
+            yield replace(batch, images=self.features.index_select(0, self._first[batch.samples] + view))

@@ -72,9 +72,7 @@ def dataset_checksums(manifest: Manifest, eval_split: str | None) -> dict[str, s
 def checksums(recipe: Recipe, manifest: Manifest, eval_split: str | None) -> dict[str, str]:
     found = dataset_checksums(manifest, eval_split)
     for name in recipe.stages:
-        if (folder := outside_start(recipe, name)) and not RunFiles(
-            Path(recipe.output).expanduser()
-        ).is_finished(name):
+        if (folder := outside_start(recipe, name)) and not RunFiles(recipe.output_folder).is_finished(name):
             check_outside_start(recipe, name, folder, manifest.classes)
             with (folder / WEIGHTS_NAME).open("rb") as weights:
                 found[f"the model at stages.{name}.start"] = hashlib.file_digest(

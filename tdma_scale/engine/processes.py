@@ -7,7 +7,6 @@ import platform
 import socket
 from collections.abc import Callable
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
@@ -143,7 +142,7 @@ def join(recipe: Recipe) -> tuple[Processes, torch.dtype]:
         # Autocast is inside the model. Accelerate's own is only wanted for its fp16 loss scaler.
         mixed_precision="fp16" if dtype == torch.float16 else "no",
         log_with=recipe.trackers or None,
-        project_dir=str(Path(recipe.output, TRACKING).expanduser()),
+        project_dir=str(recipe.output_folder / TRACKING),
         kwargs_handlers=[
             InitProcessGroupKwargs(backend=_backend(on_gpu), timeout=STEP_TIMEOUT),
             DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True),

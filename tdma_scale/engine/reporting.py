@@ -11,8 +11,8 @@ from PIL import ImageOps
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+from tdma_scale.engine.banks import cached_bank
 from tdma_scale.engine.inputs import dataset_checksums, recipe_dataset
-from tdma_scale.engine.text import cached_bank
 from tdma_scale.model.folder import WEIGHTS_NAME, load_config
 from tdma_scale.recipe.loading import build_recipe, settings
 from tdma_scale.recipe.schema import Recipe

@@ -40,7 +40,7 @@ def run(recipe: Recipe, relatives: Sequence[Path] = (), quiet: bool = False) -> 
     dataset = _open_everywhere(recipe, processes)
     check_imbalance(recipe.data, dataset.manifest)
     eval_split = choose_eval_split(recipe.data, dataset.manifest)
-    folder = RunFolder(Path(recipe.output).expanduser())
+    folder = RunFolder(recipe.output_folder)
     features_dir = Path(recipe.data.features_dir).expanduser() if recipe.data.features_dir else None
     reader = Reader(dataset, processes, recipe.data.workers, recipe.device_batch, features_dir)
     context = Context(

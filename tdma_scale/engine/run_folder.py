@@ -24,7 +24,7 @@ from tdma_scale.results import run_files as names
 from tdma_scale.results.metrics import Predictions
 from tdma_scale.results.run_files import RunFiles
 from tdma_scale.shards.errors import UserError
-from tdma_scale.shards.files import PARTIAL_SUFFIX, flush_to_disk, write_text
+from tdma_scale.shards.files import PARTIAL_SUFFIX, flush_to_disk, ordinary_mode, write_text
 
 
 class RunFolder:
@@ -78,7 +78,8 @@ class RunFolder:
     ) -> None:
         with self.saving(), self._new_folder(stage) as folder:
             save_model(model, folder)
-            save_file(state, folder / names.TRAINING_STATE, metadata={names.FORMAT: str(names.VERSION)})
+            with ordinary_mode(path := folder / names.TRAINING_STATE):
+                save_file(state, path, metadata={names.FORMAT: str(names.VERSION)})
             predictions.save(folder / names.PREDICTIONS)
             write_text(folder / names.STAGE_RESULT, json.dumps(result, indent=1) + "\n")
         self.checkpoints(stage).prune(keep=0)
@@ -113,8 +114,6 @@ class RunFolder:
         temporary.mkdir()
         try:
             yield temporary
-            for path in temporary.iterdir():
-                path.chmod(temporary.stat().st_mode & 0o666)  # safetensors makes its files private
             for path in (*temporary.iterdir(), temporary):
                 flush_to_disk(path)
             temporary.replace(self.path / stage)

@@ -97,9 +97,7 @@ def _new_model(context: Context) -> Classifier:
         image_size=size,
         options=recipe.model.options,
     )
-    fraction = recipe.data.crop_fraction or (
-        1.0 if manifest.split("train").fits(size) else style.crop_fraction
-    )
+    fraction = recipe.data.crop_fraction or manifest.split("train").crop_fraction(size, style.crop_fraction)
     preprocessing = Preprocessing(size, style.mean, style.std, fraction, style.interpolation)
     flip_average = recipe.model.flip_average
     config = ModelConfig(architecture, manifest.classes, context.train_counts, preprocessing, flip_average)

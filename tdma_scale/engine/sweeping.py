@@ -2,7 +2,6 @@
 
 import traceback
 from collections import defaultdict
-from pathlib import Path
 
 from torch import distributed
 
@@ -19,7 +18,7 @@ def run_sweep(sweep: Sweep) -> tuple[list[Outcome], dict[str, str]]:
     """Each cell's outcome, and why those that failed did."""
     relatives = defaultdict(list)
     for cell in sweep.cells:
-        relatives[_first_stage(cell)].append(Path(cell.recipe.output))
+        relatives[_first_stage(cell)].append(cell.recipe.output_folder)
     outcomes, failures = [], {}
     for number, cell in enumerate(sweep.cells, 1):
         remarks.print(f"Cell {number} of {len(sweep.cells)}: {cell.name}")

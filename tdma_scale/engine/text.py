@@ -1,6 +1,4 @@
-"""A recipe's text settings, turned into a bank, and into each stage's augmentation and anchor."""
-
-from typing import Any
+"""A recipe's text settings, turned into each stage's augmentation and anchor."""
 
 import torch
 from torch import Tensor
@@ -12,31 +10,14 @@ from tdma_scale.engine.stepper import Tensors
 from tdma_scale.model.augment import TextAugment, require_equal_widths
 from tdma_scale.model.borrowing import borrowed_bank
 from tdma_scale.model.heads import text_directions
-from tdma_scale.recipe.schema import Recipe
-from tdma_scale.shards.errors import UserError
-from tdma_scale.shards.manifest import ClassName
-from tdma_scale.text.bank import Bank, bank_path, load_bank
 from tdma_scale.text.controls import select_deltas
-
-
-def recipe_bank(recipe: Recipe, classes: list[ClassName]) -> Bank:
-    return load_bank([name.text for name in classes], **_bank_settings(recipe))
-
-
-def cached_bank(recipe: Recipe, classes: list[ClassName]) -> Bank | None:
-    """The recipe's bank, if this machine has built it."""
-    try:
-        built = bank_path([name.text for name in classes], **_bank_settings(recipe)).exists()
-    except UserError:  # an encoder in a folder that has gone
-        return None
-    return recipe_bank(recipe, classes) if built else None
 
 
 def check_text(context: Context, name: str, feature_dim: int) -> None:
     """Build the bank, so that a mistake in the text settings stops a run before its first step."""
     recipe = context.recipe
     if recipe.stages[name].uses_text:
-        width = context.processes.on_main(lambda: _bank(context).deltas.shape[2])
+        width = context.processes.on_main(lambda: context.bank.deltas.shape[2])
         if recipe.text.projection == "identity":
             require_equal_widths(feature_dim, width)
 
@@ -54,7 +35,7 @@ def build_augment(
         bank = _borrowed(context, name, cache, seed)
         return TextAugment(bank, feature_dim, recipe.text.draws, projection="identity", seed=seed)
     augment = TextAugment(
-        context.processes.on_main(lambda: select_deltas(_bank(context), kind, seed)),
+        context.processes.on_main(lambda: select_deltas(context.bank, kind, seed)),
         feature_dim,
         recipe.text.draws,
         projection=recipe.text.projection,
@@ -93,7 +74,7 @@ def _class_directions(context: Context, feature_dim: int) -> Tensor:
     recipe = context.recipe
 
     def directions() -> Tensor:
-        embeddings = _bank(context).class_embeddings
+        embeddings = context.bank.class_embeddings
         if recipe.text.shuffle_classes:
             generator = torch.Generator().manual_seed(derive_seed(recipe.seed, "shuffled"))
             embeddings = embeddings[torch.randperm(len(embeddings), generator=generator)]
@@ -103,12 +84,3 @@ def _class_directions(context: Context, feature_dim: int) -> Tensor:
         )
 
     return context.processes.on_main(directions)
-
-
-def _bank(context: Context) -> Bank:
-    return recipe_bank(context.recipe, context.reader.dataset.manifest.classes)
-
-
-def _bank_settings(recipe: Recipe) -> dict[str, Any]:
-    text = recipe.text
-    return {"encoder": text.encoder, "templates": text.templates, "attributes": text.attributes}

@@ -14,7 +14,7 @@ from tdma_scale.model.architecture import Architecture, Weights
 from tdma_scale.model.backbones import rebuild_backbone, stored_weights
 from tdma_scale.model.classifier import Classifier, ModelConfig
 from tdma_scale.shards.errors import UserError
-from tdma_scale.shards.files import replacing, write_text
+from tdma_scale.shards.files import ordinary_mode, replacing, write_text
 from tdma_scale.shards.manifest import ClassName
 
 FORMAT = "tdma_scale.model"
@@ -40,13 +40,11 @@ def write_weights(weights: Weights, path: Path) -> None:
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, tensor in weights.items()
     }
-    path.touch()
-    mode = path.stat().st_mode  # safetensors makes files that only their owner can read
     try:
-        save_file(copies, path)
+        with ordinary_mode(path):
+            save_file(copies, path)
     except SafetensorError as error:
         raise OSError(f"Cannot write the weights in {path.parent}: {error}") from error
-    path.chmod(mode)
 
 
 def load_config(folder: str | Path) -> ModelConfig:

@@ -1,6 +1,7 @@
 """Every key of a recipe, with its default and its bounds."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 VERSION = 1
@@ -162,6 +163,10 @@ class Recipe:
     def freezes_random_backbone(self, name: str) -> bool:
         stage = self.stages[name]
         return stage.start == "none" and stage.train != "all" and not self.model.pretrained
+
+    @property
+    def output_folder(self) -> Path:
+        return Path(self.output).expanduser()
 
     @property
     def trackers(self) -> list[str]:

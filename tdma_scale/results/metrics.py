@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
+from tdma_scale.shards.files import ordinary_mode
+
 GROUPS = ("many", "medium", "few")
 ACCURACIES = ("all", *GROUPS)
 Scores = dict[str, float | None]  # ACCURACIES in percent, then samples and seconds
@@ -45,7 +47,8 @@ class Predictions:
 
     def save(self, path: Path) -> None:
         columns = {column.name: getattr(self, column.name) for column in fields(self)}
-        save_file(columns, path, metadata={"format": "tdma_scale.predictions/1"})
+        with ordinary_mode(path):
+            save_file(columns, path, metadata={"format": "tdma_scale.predictions/1"})
 
     @classmethod
     def load(cls, path: Path) -> "Predictions":

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from tdma_scale.shards.files import PARTIAL_SUFFIX, flush_to_disk
+from tdma_scale.shards.files import PARTIAL_SUFFIX, flush_to_disk, ordinary_mode
 from tdma_scale.text.prompts import Prompts
 
 
@@ -25,8 +25,8 @@ def write_bank(
     scratch.mkdir()
     try:
         written = scratch / path.name
-        save_file(tensors, written, header | texts | {"encoder": encoder, "crc32": _checksum(tensors)})
-        written.chmod(scratch.stat().st_mode & 0o666)  # the umask's mode; safetensors' own is owner-only
+        with ordinary_mode(written):
+            save_file(tensors, written, header | texts | {"encoder": encoder, "crc32": _checksum(tensors)})
         flush_to_disk(written)
         written.replace(path)
     except SafetensorError as error:
