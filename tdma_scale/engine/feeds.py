@@ -18,8 +18,10 @@ from tdma_scale.model.classifier import Classifier
 from tdma_scale.model.objective import batch_norms, encode
 from tdma_scale.shards.plan import class_probabilities
 
-BATCH_NORM_IMAGES = 2048
+# A quarter of the training set within these bounds, so that it stays a small part of the stage.
+FEWEST_NORM_IMAGES, MOST_NORM_IMAGES = 512, 2048
 MOST_CACHED_BYTES = 8 * 2**30
+STEPS_PLANNED_TOGETHER = 32
 
 
 def open_stream(
@@ -77,7 +79,8 @@ def reestimate_batch_norm(context: Context, name: str, model: Classifier, schedu
     for norm in norms:
         norm.train().reset_running_stats()
         norm.momentum = None  # a plain mean over the batches
-    steps = min(schedule.steps, math.ceil(BATCH_NORM_IMAGES / schedule.batch_size))
+    images = min(max(sum(context.train_counts) // 4, FEWEST_NORM_IMAGES), MOST_NORM_IMAGES)
+    steps = min(schedule.steps, math.ceil(images / schedule.batch_size))
     # A progressive sampler would end the stage balanced.
     with closing(open_stream(context, name, model, schedule).batches(schedule.steps - steps)) as batches:
         for batch in islice(batches, steps * schedule.accumulation):
@@ -109,6 +112,9 @@ class FeatureCache:
         return mean.cpu(), float(variance.sum().sqrt()) or 1.0
 
     def fill(self, rows: Iterator[Batch]) -> Batches:
-        for batch in rows:
-            view = batch.positions % self._views[batch.samples]
-            yield replace(batch, images=self.features.index_select(0, self._first[batch.samples] + view))
+        # Planning many steps in a row is quicker than between products, which empty the caches.
+        while block := list(islice(rows, STEPS_PLANNED_TOGETHER)):
+            samples = torch.stack([batch.samples for batch in block])
+            views = torch.stack([batch.positions for batch in block]) % self._views[samples]
+            for batch, places in zip(block, self._first[samples] + views, strict=True):
+                yield replace(batch, images=self.features.index_select(0, places))
