@@ -23,20 +23,42 @@ def frozen(network: nn.Module, device: torch.device, dtype: torch.dtype = torch.
         if type(_layer(traced, node)) is nn.Identity and isinstance(node.args[0], fx.Node):
             _bypass(node)
     for node in list(traced.graph.nodes):
-        if faster := _fused_convolution(traced, node, dtype) or _halving(_layer(traced, node)):
+        if faster := _fused_convolution(traced, node, dtype):
             # Under a new name, since one layer may serve several nodes.
             node.target = f"frozen_{node.name}"
             traced.add_submodule(node.target, faster)
     traced.delete_all_unused_submodules()
     traced.recompile()
-    return traced.eval()
+    return _Checked(network, traced.eval())
+
+
+class _Checked(nn.Module):
+    """Runs the rewritten network only if it agrees with the plain one on the first image.
+
+    Tracing can mistake an unusual network, and a fused ReLU turns a diverged one's NaN into 0.
+    """
+
+    def __init__(self, plain: nn.Module, rewritten: nn.Module) -> None:
+        super().__init__()
+        self.plain, self.rewritten = plain, rewritten
+        self.agrees: bool | None = None
+
+    def forward(self, images: Tensor) -> Tensor:
+        outputs: Tensor = (self.plain if self.agrees is False else self.rewritten)(images)
+        if self.agrees is None:
+            wanted = self.plain(images[:1]).float()
+            tolerance = 0.1 if torch.is_autocast_enabled("cpu") else 1e-3
+            self.agrees = bool((outputs[:1] - wanted).norm() / wanted.norm() < tolerance)
+            return outputs if self.agrees else self.forward(images)
+        return outputs
 
 
 class _Convolution(nn.Module):
-    """oneDNN's convolution with its bias and ReLU, on weights that are laid out once for each input shape."""
+    """oneDNN's convolution with its norm and ReLU, on weights that are laid out once for each input shape."""
 
-    def __init__(self, layer: nn.Conv2d, relu: bool, dtype: torch.dtype) -> None:
+    def __init__(self, layer: nn.Conv2d, norm: Any, relu: bool, dtype: torch.dtype) -> None:
         super().__init__()
+        layer = layer if norm is None else fuse_conv_bn_eval(layer, norm)
         self._layer, self._dtype = layer.requires_grad_(False), dtype
         self._activation = "relu" if relu else "none"
         self._prepared: dict[torch.Size, tuple[Any, ...]] = {}
@@ -72,11 +94,12 @@ class _Convolution(nn.Module):
 
 
 class _Halving(nn.Module):
-    """`MaxPool2d(2)`, which would spend most of its time on the indices that a backward pass needs."""
+    """`MaxPool2d(2)` after a ReLU, without the indices that only a backward pass needs."""
 
     def forward(self, maps: Tensor) -> Tensor:
-        rows = torch.maximum(maps[:, :, :-1:2], maps[:, :, 1::2])
-        return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
+        bits = maps.view(torch.int32 if maps.itemsize == 4 else torch.int16)  # in the same order, and quicker
+        rows = torch.maximum(bits[:, :, :-1:2], bits[:, :, 1::2])
+        return torch.maximum(rows[..., :-1:2], rows[..., 1::2]).view(maps.dtype)
 
 
 def _has_one_dnn(device: torch.device, dtype: torch.dtype) -> bool:
@@ -88,37 +111,47 @@ def _has_one_dnn(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def _fused_convolution(traced: fx.GraphModule, node: fx.Node, dtype: torch.dtype) -> nn.Module | None:
-    """One layer for a convolution and the BatchNorm and ReLU that alone read it, which leave the graph."""
+    """One layer for a convolution and the layers after it that can join it, which leave the graph."""
     layer = _layer(traced, node)
     if type(layer) is not nn.Conv2d or layer.padding_mode != "zeros" or isinstance(layer.padding, str):
         return None
-    norm = _only_reader(traced, node)
-    if type(norm) is nn.BatchNorm2d and norm.track_running_stats:
-        layer = fuse_conv_bn_eval(layer, norm)
+    followers: list[nn.Module | None] = []
+    last = node
+    while len(followers) < 3 and len(last.users) == 1:
+        last = next(iter(last.users))
+        followers.append(_layer(traced, last))
+    fused: nn.Module
+    match followers:
+        # A maximum commutes with what follows it, unless a negative scale turns the order round.
+        case [pool, norm, relu] if _halves(pool) and _folds(norm, rising=True) and type(relu) is nn.ReLU:
+            joined, fused = 3, nn.Sequential(_Convolution(layer, norm, True, dtype), _Halving())
+        case [norm, relu, *_] if _folds(norm) and type(relu) is nn.ReLU:
+            joined, fused = 2, _Convolution(layer, norm, True, dtype)
+        case [norm, *_] if _folds(norm):
+            joined, fused = 1, _Convolution(layer, norm, False, dtype)
+        case _:
+            joined, fused = 0, _Convolution(layer, None, False, dtype)
+    for _ in range(joined):
         _bypass(next(iter(node.users)))
-    if relu := type(_only_reader(traced, node)) is nn.ReLU:
-        _bypass(next(iter(node.users)))
-    return _Convolution(layer, relu, dtype)
+    return fused
 
 
-def _halving(layer: nn.Module | None) -> nn.Module | None:
+def _folds(layer: nn.Module | None, rising: bool = False) -> bool:
+    if type(layer) is not nn.BatchNorm2d or not layer.track_running_stats:
+        return False
+    return not rising or not layer.affine or bool((layer.weight >= 0).all())
+
+
+def _halves(layer: nn.Module | None) -> bool:
     if type(layer) is not nn.MaxPool2d or layer.ceil_mode or layer.return_indices:
-        return None
-    return (
-        _Halving()
-        if (layer.kernel_size, layer.stride, layer.padding, layer.dilation) == (2, 2, 0, 1)
-        else None
-    )
+        return False
+    return (layer.kernel_size, layer.stride, layer.padding, layer.dilation) == (2, 2, 0, 1)
 
 
 def _layer(traced: fx.GraphModule, node: fx.Node) -> nn.Module | None:
     if node.op != "call_module" or len(node.args) != 1 or node.kwargs:
         return None
     return traced.get_submodule(str(node.target))
-
-
-def _only_reader(traced: fx.GraphModule, node: fx.Node) -> nn.Module | None:
-    return _layer(traced, next(iter(node.users))) if len(node.users) == 1 else None
 
 
 def _bypass(node: fx.Node) -> None:

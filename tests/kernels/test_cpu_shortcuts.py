@@ -30,7 +30,7 @@ class Awkward(nn.Module):
             nn.MaxPool2d(2, ceil_mode=True),
             nn.MaxPool2d(2),
             nn.Conv2d(8, 8, (3, 1), (1, 2), (1, 0)),
-            nn.BatchNorm2d(8, track_running_stats=False),
+            nn.BatchNorm2d(8),
         )
 
     def forward(self, images):
@@ -49,26 +49,27 @@ NETS = {
 }
 
 
-def with_statistics(net, images):
-    """As after training, some scales are negative and no statistic is at its start."""
+def with_statistics(net, images, spread):
+    """No statistic is at its start. With a wide `spread`, some scales are negative."""
     for norm in net.modules():
         if isinstance(norm, nn.BatchNorm2d):
             norm.momentum = None
             for parameter in norm.parameters():
-                nn.init.normal_(parameter, 0.5, 0.5)
+                nn.init.normal_(parameter, 0.5, spread)
     net(images)
     return net.eval()
 
 
-@pytest.mark.parametrize("name", NETS)
+@pytest.mark.parametrize(("name", "spread"), [*((name, 0.5) for name in NETS), ("convnet", 0.1)])
 @torch.no_grad()
-def test_a_frozen_network_gives_the_same_features_and_leaves_its_source_alone(name):
+def test_a_frozen_network_gives_the_same_features_and_leaves_its_source_alone(name, spread):
     torch.manual_seed(0)
     images = torch.randn(12, 3, 35, 29)
-    net = with_statistics(NETS[name](), images)
+    net = with_statistics(NETS[name](), images, spread)
     before, exact = copy.deepcopy(net.state_dict()), copy.deepcopy(net).double()
     for dtype in (torch.float32, torch.bfloat16):
         fast = frozen(net, CPU, dtype)
+        fast = getattr(fast, "rewritten", fast)  # with no plain network to fall back on
         for batch in (images, images[:3], images):  # small maps take another route in a small batch
             wanted = exact(batch.double())
             plain_error = (encode(net, batch, dtype) - wanted).norm()
@@ -77,15 +78,35 @@ def test_a_frozen_network_gives_the_same_features_and_leaves_its_source_alone(na
     assert all(parameter.requires_grad for parameter in net.parameters())
 
 
-def test_a_resnet_loses_its_norms_and_a_network_that_branches_is_kept():
-    class Branching(nn.Sequential):
-        def forward(self, images):
-            return super().forward(images) if images.mean() > 0 else images
+@pytest.mark.parametrize("name", ["convnet", "cifar resnet"])
+@torch.no_grad()
+def test_the_built_in_networks_run_without_their_norms(name):
+    fast = frozen(NETS[name](), CPU)
+    fast(torch.randn(2, 3, 32, 32))
+    assert fast.agrees
+    assert not any(isinstance(part, nn.BatchNorm2d | nn.MaxPool2d) for part in fast.rewritten.modules())
 
-    assert not any(isinstance(part, nn.BatchNorm2d) for part in frozen(cifar_resnet18(), CPU).modules())
-    branching = Branching(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3))
-    assert frozen(branching, CPU) is branching
-    assert not branching.training
+
+class Branching(nn.Sequential):
+    def forward(self, images):
+        return super().forward(images) if images.mean() > 0 else images
+
+
+class Aliasing(nn.Sequential):
+    def forward(self, images):
+        maps = other = super().forward(images)
+        other += 1
+        return maps
+
+
+@pytest.mark.parametrize(("kind", "bias"), [(Branching, 0), (Aliasing, 0), (nn.Sequential, torch.nan)])
+@torch.no_grad()
+def test_a_network_that_rewriting_would_change_runs_as_it_is(kind, bias):
+    net, images = kind(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.ReLU()), torch.rand(2, 3, 4, 4)
+    net[0].bias[0] = bias
+    fast = frozen(net, CPU)
+    for _ in range(2):
+        torch.testing.assert_close(fast(images), net(images), equal_nan=True)
 
 
 @pytest.mark.parametrize("layout", ["plain", "transposed", "with gaps"])
