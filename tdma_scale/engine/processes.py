@@ -152,6 +152,8 @@ def join(recipe: Recipe) -> tuple[Processes, torch.dtype]:
         raise UserError(
             f"{accelerator.distributed_type.value} is not supported. Launch with DDP or DeepSpeed."
         )
+    if zero.requested():
+        zero.load_models_whole()
     if on_gpu:
         torch.backends.cudnn.benchmark = True
     else:

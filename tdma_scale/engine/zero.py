@@ -27,6 +27,16 @@ def prepare_process(on_gpu: bool) -> None:
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
+def load_models_whole() -> None:
+    """Under ZeRO-3, Accelerate tells transformers to share out each model that it loads, whatever the flag.
+
+    One rank alone loads the text encoder and the backbone, and it would wait for the others for ever.
+    """
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+    unset_hf_deepspeed_config()
+
+
 def configure(accelerator: Any, rows: int, accumulation: int, clip_norm: float) -> None:
     config = accelerator.state.deepspeed_plugin.deepspeed_config
     for owned in ("optimizer", "scheduler"):

@@ -80,8 +80,9 @@ def test_zero(shared, level):
     assert_equals_single(shared, f"zero{level}", 2, "deepspeed")
 
 
-def test_zero_in_bf16_with_batch_norm_equals_ddp(runs):
-    for name in ("ddp", "zero3"):
+def test_zero_in_bf16_with_batch_norm_equals_ddp(runs, monkeypatch):
+    monkeypatch.setenv("TDMA_SCALE_CACHE", str(runs.folder / "cache"))  # ZeRO-3 must build the bank
+    for name in ("zero3", "ddp"):
         launch = accelerate(2, "--config_file", BUNDLED / f"launch/{name}.yaml", "--mixed_precision", "bf16")
         assert "bfloat16" in finish(start(*launch, *TRAIN, runs.recipe(name, {"precision": "auto"})))
     assert (runs.results("zero3")["processes"], runs.results("zero3")["engine"]) == (2, "deepspeed")
