@@ -187,9 +187,12 @@ _HELD = WeakKeyDictionary()
 
 
 def _bursts(plan: Iterable[Rows]) -> Iterator[list[Rows]]:
-    rest = iter(plan)
-    for first in rest:
-        yield [first, *islice(rest, BURST_ROWS // max(len(first.samples), 1))]
+    """They grow from one batch, since each image of a shard that is still downloading costs a request."""
+    rest, count = iter(plan), 1
+    while burst := list(islice(rest, count)):
+        yield burst
+        if count * len(burst[0].samples) < BURST_ROWS:
+            count *= 2
 
 
 def _copy(pixels: torch.Tensor, device: torch.device, stream: torch.cuda.Stream | None) -> torch.Tensor:

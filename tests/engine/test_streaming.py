@@ -65,6 +65,16 @@ def test_a_faulty_server_gives_the_local_runs_weights_and_credentials_stay_out(
         assert b"sesame" not in text
 
 
+def test_the_first_batch_of_small_images_asks_the_server_for_no_others(digits, tmp_path):
+    with serving(digits) as server:
+        server.whole_shards_allowed.clear()
+        with closing(stream(open_dataset(server.url, cache_dir=tmp_path)).batches()) as batches:
+            next(batches)
+            sent = sum(size for name, size in server.sent.items() if name.endswith(".tar"))
+            server.whole_shards_allowed.set()
+    assert 0 < sent < sum(file.stat().st_size for file in digits.glob("train-*.tar")) / 10
+
+
 def test_s3_gives_the_local_runs_weights(local, tmp_path, monkeypatch):
     import s3fs
     from moto.server import ThreadedMotoServer
