@@ -1,95 +1,89 @@
 """A convolutional network rewritten for inference on a CPU, with fewer passes over its activations."""
 
 import copy
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from tdma_scale.kernels.cpu_linear import has_one_dnn
+
 _SMALL_MAP = 7  # pixels a side
+_AGREEMENT = 1e-3  # relative, in float32
 
 
-def frozen(network: nn.Module, device: torch.device, dtype: torch.dtype = torch.float32) -> nn.Module:
+def frozen(
+    network: nn.Module, image_size: int, device: torch.device, dtype: torch.dtype = torch.float32
+) -> nn.Module:
     """`network` on `device` in eval mode, or a faster copy of it, to run in `dtype` without gradients."""
     network.to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
-    if not (_has_one_dnn(device, dtype) and any(type(part) is nn.BatchNorm2d for part in network.modules())):
+    if not (has_one_dnn(device, dtype) and any(type(part) is nn.BatchNorm2d for part in network.modules())):
         return network
-    try:
-        traced = fx.symbolic_trace(copy.deepcopy(network))
-    except Exception:  # Tracing fails in many ways where a forward pass branches on its input.
-        return network
+    probe = torch.randn(1, 3, image_size, image_size, generator=torch.Generator().manual_seed(0))
+    # Tracing fails in many ways where a forward pass branches on its input.
+    with suppress(Exception), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        rewritten, wanted = _rewritten(network), network(probe)
+        # It can also mistake an unusual network, and a fused ReLU turns a diverged one's NaN into 0.
+        if (rewritten(probe) - wanted).norm() / wanted.norm() < _AGREEMENT:
+            return rewritten
+    return network
+
+
+def _rewritten(network: nn.Module) -> nn.Module:
+    shared = {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}
+    traced = fx.symbolic_trace(copy.deepcopy(network, shared))
     for node in list(traced.graph.nodes):
         if type(_layer(traced, node)) is nn.Identity and isinstance(node.args[0], fx.Node):
             _bypass(node)
     for node in list(traced.graph.nodes):
-        if faster := _fused_convolution(traced, node, dtype):
+        if faster := _fused_convolution(traced, node):
             # Under a new name, since one layer may serve several nodes.
             node.target = f"frozen_{node.name}"
             traced.add_submodule(node.target, faster)
     traced.delete_all_unused_submodules()
     traced.recompile()
-    return _Checked(network, traced.eval())
-
-
-class _Checked(nn.Module):
-    """Runs the rewritten network only if it agrees with the plain one on the first image.
-
-    Tracing can mistake an unusual network, and a fused ReLU turns a diverged one's NaN into 0.
-    """
-
-    def __init__(self, plain: nn.Module, rewritten: nn.Module) -> None:
-        super().__init__()
-        self.plain, self.rewritten = plain, rewritten
-        self.agrees: bool | None = None
-
-    def forward(self, images: Tensor) -> Tensor:
-        outputs: Tensor = (self.plain if self.agrees is False else self.rewritten)(images)
-        if self.agrees is None:
-            wanted = self.plain(images[:1]).float()
-            tolerance = 0.1 if torch.is_autocast_enabled("cpu") else 1e-3
-            self.agrees = bool((outputs[:1] - wanted).norm() / wanted.norm() < tolerance)
-            return outputs if self.agrees else self.forward(images)
-        return outputs
+    traced.graph.owning_module = None  # a cycle, which would keep the new weights long after their use
+    return traced.eval()
 
 
 class _Convolution(nn.Module):
     """oneDNN's convolution with its norm and ReLU, on weights that are laid out once for each input shape."""
 
-    def __init__(self, layer: nn.Conv2d, norm: Any, relu: bool, dtype: torch.dtype) -> None:
+    def __init__(self, layer: nn.Conv2d, norm: Any, relu: bool) -> None:
         super().__init__()
-        layer = layer if norm is None else fuse_conv_bn_eval(layer, norm)
-        self._layer, self._dtype = layer.requires_grad_(False), dtype
+        self._layer = layer if norm is None else fuse_conv_bn_eval(layer, norm)
         self._activation = "relu" if relu else "none"
-        self._prepared: dict[torch.Size, tuple[Any, ...]] = {}
+        self._prepared: dict[tuple[torch.Size, torch.dtype], tuple[Any, ...]] = {}
 
     def forward(self, maps: Tensor) -> Tensor:
+        if torch.is_autocast_enabled("cpu"):
+            maps = maps.to(torch.get_autocast_dtype("cpu"))
         padded = self._layer.groups == 1 and self._layer.padding != (0, 0)
         if not (padded and max(maps.shape[2:]) <= _SMALL_MAP < len(maps)):
-            return self._convolve(maps.to(self._dtype, memory_format=torch.channels_last))
+            return self._convolve(maps.contiguous(memory_format=torch.channels_last))
         # oneDNN vectorises along the last axis and skips padding on the others, so the batch goes last.
-        stack = (
-            maps.permute(1, 2, 3, 0)[None].to(self._dtype).contiguous(memory_format=torch.channels_last_3d)
-        )
+        stack = maps.permute(1, 2, 3, 0)[None].contiguous(memory_format=torch.channels_last_3d)
         return self._convolve(stack)[0].permute(3, 0, 1, 2).contiguous(memory_format=torch.channels_last)
 
     def _convolve(self, maps: Tensor) -> Tensor:
-        if maps.shape not in self._prepared:
-            self._prepared = {maps.shape: self._prepare(maps.shape)}
-        arguments: Any = *self._prepared[maps.shape], self._activation, [], ""
+        if (kind := (maps.shape, maps.dtype)) not in self._prepared:
+            self._prepared = {kind: self._prepare(*kind)}
+        arguments: Any = *self._prepared[kind], self._activation, [], ""
         result: Tensor = torch.ops.mkldnn._convolution_pointwise(maps, *arguments)
         return result
 
-    def _prepare(self, shape: torch.Size) -> tuple[Any, ...]:
+    def _prepare(self, shape: torch.Size, dtype: torch.dtype) -> tuple[Any, ...]:
         layer, extra = self._layer, len(shape) - 4
-        weight = layer.weight.to(self._dtype).view(*layer.weight.shape, *[1] * extra)
+        weight = layer.weight.to(dtype).view(*layer.weight.shape, *[1] * extra)
         geometry = (
             (*layer.padding, *[0] * extra),
             (*layer.stride, *[1] * extra),
             (*layer.dilation, *[1] * extra),
             layer.groups,
         )
-        bias = None if layer.bias is None else layer.bias.to(self._dtype)
+        bias = None if layer.bias is None else layer.bias.to(dtype)
         return torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, shape), bias, *geometry
 
 
@@ -102,15 +96,7 @@ class _Halving(nn.Module):
         return torch.maximum(rows[..., :-1:2], rows[..., 1::2]).view(maps.dtype)
 
 
-def _has_one_dnn(device: torch.device, dtype: torch.dtype) -> bool:
-    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
-        return False
-    return dtype == torch.float32 or (
-        dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
-
-
-def _fused_convolution(traced: fx.GraphModule, node: fx.Node, dtype: torch.dtype) -> nn.Module | None:
+def _fused_convolution(traced: fx.GraphModule, node: fx.Node) -> nn.Module | None:
     """One layer for a convolution and the layers after it that can join it, which leave the graph."""
     layer = _layer(traced, node)
     if type(layer) is not nn.Conv2d or layer.padding_mode != "zeros" or isinstance(layer.padding, str):
@@ -124,13 +110,13 @@ def _fused_convolution(traced: fx.GraphModule, node: fx.Node, dtype: torch.dtype
     match followers:
         # A maximum commutes with what follows it, unless a negative scale turns the order round.
         case [pool, norm, relu] if _halves(pool) and _folds(norm, rising=True) and type(relu) is nn.ReLU:
-            joined, fused = 3, nn.Sequential(_Convolution(layer, norm, True, dtype), _Halving())
+            joined, fused = 3, nn.Sequential(_Convolution(layer, norm, True), _Halving())
         case [norm, relu, *_] if _folds(norm) and type(relu) is nn.ReLU:
-            joined, fused = 2, _Convolution(layer, norm, True, dtype)
+            joined, fused = 2, _Convolution(layer, norm, True)
         case [norm, *_] if _folds(norm):
-            joined, fused = 1, _Convolution(layer, norm, False, dtype)
+            joined, fused = 1, _Convolution(layer, norm, False)
         case _:
-            joined, fused = 0, _Convolution(layer, None, False, dtype)
+            joined, fused = 0, _Convolution(layer, None, False)
     for _ in range(joined):
         _bypass(next(iter(node.users)))
     return fused

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tdma_scale.kernels.cpu_linear import one_dnn_linear
+from tdma_scale.kernels.cpu_linear import has_one_dnn, one_dnn_linear
 
 
 @contextmanager
 def fast_inference(device: torch.device) -> Iterator[None]:
     """`no_grad`, with a CPU's float32 linear layers sent to oneDNN. Eager PyTorch's MKL is slower on AMD."""
-    on_one_dnn = device.type == "cpu" and torch.backends.mkldnn.is_available()
-    with torch.no_grad(), _OneDnnProducts() if on_one_dnn else nullcontext():
+    with torch.no_grad(), _OneDnnProducts() if has_one_dnn(device) else nullcontext():
         yield
 
 

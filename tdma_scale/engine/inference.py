@@ -65,7 +65,7 @@ class Reader:
         first, last = (count * rank // processes.world for rank in (processes.rank, processes.rank + 1))
         own = np.arange(len(samples))[first * size : last * size]
         augment, seed = views or (None, 0)
-        network = frozen(network, processes.device, dtype)
+        network = frozen(network, preprocessing.image_size, processes.device, dtype)
         batches = read_batches(
             self.dataset,
             split,

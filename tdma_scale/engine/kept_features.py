@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tdma_scale.model.folder import write_weights
 from tdma_scale.shards.files import replacing
 
-VERSION = 1  # part of the name: raise it when the same inputs would give other features
+VERSION = 1  # part of the name: raise it when the same inputs would give other features, beyond rounding
 
 
 def features_path(folder: Path, backbone: nn.Module, samples: NDArray[np.int64], *settings: object) -> Path:

@@ -42,7 +42,7 @@ def predict(
 ) -> Iterator[list[Prediction]]:
     """Predictions in batches, in the order of `files`. An unreadable file goes into `problems` instead."""
     config = model.config
-    network = frozen(model, device)
+    network = frozen(model, config.preprocessing.image_size, device)
     for batch in _decoded(model, files, device, problems):
         images = normalize(torch.stack(list(batch.values())).to(device), config.preprocessing)
         with fast_inference(device):

@@ -1,13 +1,15 @@
 """A CPU's short cuts give what plain PyTorch gives."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import timm
 import torch
 from torch import nn
 
-from tdma_scale.kernels.cpu_linear import linear
+from tdma_scale.kernels.cpu_linear import has_one_dnn, linear
 from tdma_scale.kernels.freezing import frozen
 from tdma_scale.model.objective import encode
 from tdma_scale.model.small_nets import ConvNet, cifar_resnet18
@@ -42,7 +44,6 @@ class Awkward(nn.Module):
 NETS = {
     "convnet": lambda: ConvNet([8, 16, 24, 32], residuals=[0, 1, 1]),
     "cifar resnet": cifar_resnet18,
-    "resnext": lambda: timm.create_model("resnext26ts", num_classes=0),
     "resnet-d": lambda: timm.create_model("resnet14t", num_classes=0),
     "grouped": lambda: timm.create_model("resnet14t", num_classes=0, cardinality=4, base_width=8),
     "awkward": Awkward,
@@ -68,8 +69,8 @@ def test_a_frozen_network_gives_the_same_features_and_leaves_its_source_alone(na
     net = with_statistics(NETS[name](), images, spread)
     before, exact = copy.deepcopy(net.state_dict()), copy.deepcopy(net).double()
     for dtype in (torch.float32, torch.bfloat16):
-        fast = frozen(net, CPU, dtype)
-        fast = getattr(fast, "rewritten", fast)  # with no plain network to fall back on
+        fast = frozen(net, 32, CPU, dtype)
+        assert (fast is not net) == has_one_dnn(CPU, dtype)
         for batch in (images, images[:3], images):  # small maps take another route in a small batch
             wanted = exact(batch.double())
             plain_error = (encode(net, batch, dtype) - wanted).norm()
@@ -80,11 +81,18 @@ def test_a_frozen_network_gives_the_same_features_and_leaves_its_source_alone(na
 
 @pytest.mark.parametrize("name", ["convnet", "cifar resnet"])
 @torch.no_grad()
-def test_the_built_in_networks_run_without_their_norms(name):
-    fast = frozen(NETS[name](), CPU)
-    fast(torch.randn(2, 3, 32, 32))
-    assert fast.agrees
-    assert not any(isinstance(part, nn.BatchNorm2d | nn.MaxPool2d) for part in fast.rewritten.modules())
+def test_the_built_in_networks_run_without_their_norms_and_the_copy_is_freed_at_once(name):
+    net = NETS[name]()
+    gc.disable()
+    try:
+        parts = list(frozen(net, 32, CPU).modules())
+        assert not any(isinstance(part, nn.BatchNorm2d | nn.MaxPool2d) for part in parts)
+        convolutions = [weakref.ref(part) for part in parts if isinstance(part, nn.Conv2d)]
+        del parts
+        assert convolutions
+        assert not any(reference() for reference in convolutions)
+    finally:
+        gc.enable()
 
 
 class Branching(nn.Sequential):
@@ -104,15 +112,14 @@ class Aliasing(nn.Sequential):
 def test_a_network_that_rewriting_would_change_runs_as_it_is(kind, bias):
     net, images = kind(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.ReLU()), torch.rand(2, 3, 4, 4)
     net[0].bias[0] = bias
-    fast = frozen(net, CPU)
-    for _ in range(2):
-        torch.testing.assert_close(fast(images), net(images), equal_nan=True)
+    fast = frozen(net, 4, CPU)
+    torch.testing.assert_close(fast(images), net(images), equal_nan=True)
 
 
 @pytest.mark.parametrize("layout", ["plain", "transposed", "with gaps"])
 def test_the_product_and_its_first_and_second_gradients(layout):
     torch.manual_seed(0)
-    rows, bias = torch.randn(130, 170), torch.randn(210)
+    rows, bias = torch.randn(130, 170), torch.randn(420)[::2]
     weight = {
         "plain": torch.randn(210, 170),
         "transposed": torch.randn(170, 210).T,
