@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import yaml
 from PIL import ImageOps
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -23,7 +24,7 @@ from benchmarks.harness import OURS, Row, arguments, report, side_by_side
 from benchmarks.trainer import train
 from tdma_scale.model.backbones import create_backbone, feature_width
 
-EPOCHS, BATCH = 10, 512
+EPOCHS, BATCH, LR = 10, 512, 0.2
 FEW_COUNTS = [20, 4]
 BACKBONES: dict[str, tuple[int, dict[str, Any]]] = {  # the image size, and the constructor's options
     "convnet": (32, {"widths": [32, 64, 128, 256, 512]}),
@@ -37,7 +38,7 @@ def every_draw(name: str, pixels: torch.Tensor, labels: torch.Tensor, device: to
     backbone = create_backbone(name, pretrained=False, image_size=size, options=options)[0]
     backbone.to(device, memory_format=torch.channels_last).train().requires_grad_(False)  # type: ignore[call-overload]
     head = nn.Linear(feature_width(backbone), int(labels.max()) + 1, device=device)
-    optimizer = torch.optim.SGD(head.parameters(), 0.2, momentum=0.9, weight_decay=5e-4)
+    optimizer = torch.optim.SGD(head.parameters(), LR, momentum=0.9, weight_decay=5e-4)
     for _ in range(EPOCHS):
         for rows in torch.multinomial(1 / labels.bincount()[labels], len(labels), True).split(BATCH):
             with torch.autocast(device.type, torch.bfloat16):
@@ -51,18 +52,24 @@ def contenders(
     options: argparse.Namespace, files: Sequence[Path], counts: Sequence[int], into: Path
 ) -> dict[str, Callable[[], object]]:
     name, (size, constructor) = options.backbone, BACKBONES[options.backbone]
-    settings = [
-        f"data.root={inputs.dataset_of(files, counts, into)}",
-        f"data={{image_size: {size}, images: {{crop: auto}}}}",
-        "precision=bf16",
-        f"model={{backbone: {name}, options: {constructor}}}",
-        "stages.representation={max_steps: 1, batch_size: 2, text_anchor: 0}",
-        f"stages.crt={{epochs: {EPOCHS}, batch_size: {BATCH}, augment: none, text_anchor: 0}}",
-    ]
+    stage = {
+        "train": "classifier",
+        "sampler": "class_balanced",
+        "epochs": EPOCHS,
+        "batch_size": BATCH,
+        "lr": LR,
+    }
+    recipe = {
+        "precision": "bf16",
+        "data": {"root": str(inputs.dataset_of(files, counts, into)), "image_size": size},
+        "model": {"backbone": name, "options": constructor},
+        "stages": {"crt": stage},
+    }
+    (into / "crt.yaml").write_text(yaml.safe_dump(recipe))
     folder = ImageFolder(into / "images", lambda image: np.array(ImageOps.fit(image, (size, size))))
     pixels = torch.from_numpy(np.stack([image for image, _ in folder]))
     return {
-        OURS: lambda: train("cifar100_lt_cpu", settings),
+        OURS: lambda: train(str(into / "crt.yaml"), []),
         "backbone on every draw": lambda: every_draw(
             name, pixels, torch.tensor(folder.targets), options.device
         ),

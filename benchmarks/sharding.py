@@ -99,6 +99,7 @@ def main() -> None:
             yield calls(f"{work}, already imported", source)
             yield calls(f"{work}, already imported, one worker", source, workers=1)
         yield calls("200 ImageNet JPEGs to 256 pixels, already imported", photos, short_side=256)
+        yield calls("1,500 ImageNet JPEGs to 256 pixels, already imported", many, short_side=256)
 
     with tempfile.TemporaryDirectory() as scratch:
         report(rows(Path(scratch)), options)
