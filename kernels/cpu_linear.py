@@ -17,9 +17,8 @@ def has_one_dnn(device: torch.device, dtype: torch.dtype = torch.float32) -> boo
     )
 
 
-def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`functional.linear`, on any device."""
-    if (
+def suits_one_dnn(rows: Tensor, weight: Tensor) -> bool:
+    return (
         not torch.compiler.is_compiling()
         and has_one_dnn(rows.device)
         and rows.ndim == 2
@@ -27,10 +26,15 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         and rows.shape[0] * weight.numel() >= _FEWEST_MULTIPLICATIONS
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and not torch.is_autocast_enabled("cpu")
-    ):
-        product: Tensor = _Linear.apply(rows, weight, bias)
-        return product
-    return functional.linear(rows, weight, bias)
+    )
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`functional.linear`, on any device."""
+    product: Tensor = (_Linear.apply if suits_one_dnn(rows, weight) else functional.linear)(
+        rows, weight, bias
+    )
+    return product
 
 
 def one_dnn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

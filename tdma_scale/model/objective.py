@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from tdma_scale.kernels.cpu_linear import linear
+from tdma_scale.kernels.cpu_head import losses_and_hits
+from tdma_scale.kernels.cpu_linear import linear, suits_one_dnn
 from tdma_scale.model.augment import TextAugment
 from tdma_scale.model.heads import TrainedHead
 from tdma_scale.model.losses import Criterion, Target
@@ -39,21 +40,22 @@ class HeadLoss(nn.Module):
 
     def forward(self, features: Tensor, target: Target, seed: Tensor, positions: Tensor) -> Tensor:
         weight, bias = self.head.linear()
-        logits = linear(features, weight, bias + self.logit_offset)
-        clean = self.criterion(logits, target)
-        hits = 100.0 * _is_top(logits.detach(), target.labels)
+        bias = bias + self.logit_offset
+        plain = self.augment is None and self.criterion == Criterion() and target.partners is None
+        if plain and suits_one_dnn(features, weight):
+            clean, top = losses_and_hits(features, weight, bias, target.labels)
+        else:
+            logits = linear(features, weight, bias)
+            clean = self.criterion(logits, target)
+            # On a CPU, argmax takes ten times as long.
+            top = logits.detach().gather(1, target.labels[:, None])[:, 0] == logits.detach().amax(1)
+        hits = 100.0 * top
         if self.augment is None:
             return torch.stack([clean, clean, torch.zeros_like(clean), hits])
         augmented = self.augment.augmented_losses(
             logits, weight, target, self.criterion, seed=seed, positions=positions
         )
         return torch.stack([self.scale * (clean + augmented), clean, augmented, hits])
-
-
-def _is_top(logits: Tensor, labels: Tensor) -> Tensor:
-    """Whether each label's logit is above all others. On a CPU, argmax takes five times as long."""
-    own = labels[:, None]
-    return logits.gather(1, own)[:, 0] > logits.scatter(1, own, -torch.inf).amax(1)
 
 
 class Objective(nn.Module):

@@ -11,7 +11,9 @@ from torch import nn
 
 from tdma_scale.kernels.cpu_linear import has_one_dnn, linear
 from tdma_scale.kernels.freezing import frozen
-from tdma_scale.model.objective import encode
+from tdma_scale.model.heads import TrainedHead
+from tdma_scale.model.losses import Criterion, Target
+from tdma_scale.model.objective import HeadLoss, encode
 from tdma_scale.model.small_nets import ConvNet, cifar_resnet18
 
 CPU = torch.device("cpu")
@@ -135,3 +137,21 @@ def test_the_product_and_its_first_and_second_gradients(layout):
     pairs = results(linear, torch.float32), results(nn.functional.linear, torch.float64)
     for ours, exact in zip(*pairs, strict=True):
         assert (ours - exact).norm() < 1e-5 * exact.norm()
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("size", [1.0, 300.0])  # the larger logits would overflow a bare exponential
+def test_the_heads_loss_hits_and_gradients(size, smoothing):
+    torch.manual_seed(0)
+    loss = HeadLoss(TrainedHead(nn.Linear(170, 210)), Criterion(smoothing=smoothing), None, 1.0)
+    loss.logit_offset.normal_()
+    features, weights = (size * torch.randn(130, 170)).requires_grad_(), torch.rand(130)
+    leaves = features, loss.head.weight, loss.head.bias
+    logits = nn.functional.linear(*(leaf.double() for leaf in leaves)) + loss.logit_offset
+    labels = torch.where(weights < 0.3, logits.argmax(1), torch.randint(210, (130,)))
+    exact = nn.functional.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
+    ours, _, _, hits = loss(features, Target(labels), None, None)
+    assert torch.equal(hits, 100.0 * (logits.argmax(1) == labels))
+    both = [(rows, *torch.autograd.grad((rows * weights).sum(), leaves)) for rows in (ours, exact)]
+    for found, wanted in zip(*both, strict=True):
+        assert (found - wanted).norm() < 1e-4 * wanted.norm()
