@@ -39,9 +39,7 @@ def dataset_of(
         (into / "images" / name).mkdir(parents=True)
         for _ in range(images):
             file, number = next(sources), next(numbers)
-            # Our loader decodes identical photos of a batch once, which would flatter it.
-            ending = b"" if file.suffix == ".png" else b"%d" % number
-            (into / "images" / name / f"{number}{file.suffix}").write_bytes(file.read_bytes() + ending)
+            (into / "images" / name / f"{number}{file.suffix}").write_bytes(file.read_bytes())
     shard_dataset(into / "images", into / "dataset", short_side=short_side)
     return into / "dataset"
 

@@ -92,18 +92,15 @@ def cifar_in_memory(images: Path, transform: Callable[..., Any]) -> Any:
     return cifar
 
 
-def epochs(work: str, loaders: dict[str, Iterable[Any]], images: int, quick: bool) -> Row:
-    row = Row(work, {})
-    for name, loader in loaders.items():
-        # Not in turns: a pass is so short that warming its memory again would be a large part of it.
-        timed = side_by_side({name: partial(deque, loader, 0)}, repeats=1 if quick else 3, warmup=not quick)
-        row.seconds.update(timed)
+def epochs(work: str, loaders: dict[str, Iterable[Any]], images: int, quick: bool, calls: int = 1) -> Row:
+    passes = {name: partial(deque, loader, 0) for name, loader in loaders.items()}
+    row = Row(work, side_by_side(passes, repeats=1 if quick else 3, warmup=not quick, calls=calls))
     row.notes["images a second, ours"] = images / row.median(OURS)
     return row
 
 
 def rows(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
-    counts, batch_size = ([12, 12], 4) if options.quick else ([128] * 12, 64)
+    counts, batch_size = ([12, 12], 4) if options.quick else ([384] * 12, 64)
     files, cpu = inputs.photos(options.data, scratch), torch.device("cpu")
     original = inputs.dataset_of(files, counts, scratch / "original")
     small = inputs.dataset_of(files, counts, scratch / "small", short_side=256)
@@ -131,7 +128,7 @@ def rows(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
         ),
         "torchvision's CIFAR": torch_loader(cifar, 128, shuffle=True),
     }
-    yield epochs("32-pixel images, padded crop and flip", loaders, sum(counts), options.quick)
+    yield epochs("32-pixel images, padded crop and flip", loaders, sum(counts), options.quick, calls=5)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ Plain JPEGs and PNGs take short cuts to the pixels that `open_upright_rgb` defin
 
 import struct
 import zlib
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,7 +22,7 @@ from tdma_scale.shards.images import open_upright_rgb, opened, orientation
 Pixels = NDArray[np.uint8]  # [height, width, 3], or a batch of such
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
 _EXIF_OR_XMP, _START_OF_SCAN = 0xE1, 0xDA
-_CHROMA_MARGIN = 16  # rows below a crop that smoothing its colours may look at
+_CHROMA_MARGIN = 2  # decoded rows below a crop that smoothing its colours may look at
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class PlainJpeg:
 
         Rows cannot be skipped from the top, but a decoder that is told of a lower image stops early.
         """
-        rows = min(rows + _CHROMA_MARGIN, self.shape[0])
+        rows = min(rows + _CHROMA_MARGIN * shrink, self.shape[0])
         view = memoryview(self.data)
         data = b"".join((view[: self.height_at], rows.to_bytes(2), view[self.height_at + 2 :]))
         height, width = -(-rows // shrink), -(-self.shape[1] // shrink)
@@ -98,17 +99,19 @@ def _plain_png_lines(data: bytes) -> bytes:
 
 def crop_views(files: Sequence[bytes], positions: Positions, views: Views, out: Pixels) -> None:
     """Crop, resize and flip each file into its row of `out`. The views of one file share its decoding."""
-    jpegs = {data: plain_jpeg(data) for data in dict.fromkeys(files)}
+    owners = defaultdict(list)  # A reader gives one object for each sample, which spares hashing its bytes.
+    for row, data in enumerate(files):
+        owners[id(data)].append(row)
+    jpegs = {key: plain_jpeg(files[rows[0]]) for key, rows in owners.items()}
     # One draw for all rows is much quicker than one each. Only decoding tells the other files' shapes.
     boxes = views.boxes(
-        positions, np.array([jpeg.shape if (jpeg := jpegs[data]) else (1, 1) for data in files])
+        positions, np.array([jpeg.shape if (jpeg := jpegs[id(data)]) else (1, 1) for data in files])
     )
     flips = views.flips(positions).tolist()
-    for data, jpeg in jpegs.items():
-        rows = [row for row, other in enumerate(files) if other == data]
+    for rows, jpeg in zip(owners.values(), jpegs.values(), strict=True):
         crops = _jpeg_crops(jpeg, boxes[rows].tolist(), views.preprocessing.image_size) if jpeg else None
         if crops is None:
-            pixels = whole_pixels(data)
+            pixels = whole_pixels(files[rows[0]])
             found = views.boxes(positions[rows], np.array([pixels.shape[:2]] * len(rows))).tolist()
             crops = [pixels[top : top + height, left : left + width] for top, left, height, width in found]
         for row, crop in zip(rows, crops, strict=True):

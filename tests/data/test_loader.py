@@ -12,7 +12,7 @@ from torchvision import transforms
 
 from tdma_scale import make_loader
 from tdma_scale.data import pipeline
-from tdma_scale.data.decode import crop_views, crop_views_on_device, stacked_pixels
+from tdma_scale.data.decode import crop_views, crop_views_on_device, plain_jpeg, stacked_pixels
 from tdma_scale.data.finish import finish, training_crops
 from tdma_scale.data.policy import trivial_augment
 from tdma_scale.data.transforms import IMAGENET_MEAN, IMAGENET_STD, ImageAugment, Preprocessing
@@ -103,6 +103,16 @@ def test_training_crops_show_what_pillow_would(real, on_device, request):
     differences = (out - np.stack(list(pillow_views(files, views)))).reshape(-1, 4, 8, 4, 8, 3).mean((2, 4))
     assert np.abs(differences).mean() < 3
     assert np.abs(differences).mean((1, 2, 3)).max() < 12  # another box of the image is off by tens
+
+
+@pytest.mark.parametrize("subsampling", ["4:4:4", "4:2:2", "4:2:0"])
+@pytest.mark.parametrize("shrink", [1, 2, 4, 8])
+def test_stopping_a_jpeg_early_changes_none_of_the_rows_asked_for(shrink, subsampling):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (99, 70, 3), np.uint8))
+    jpeg = plain_jpeg(encoded(noise, "JPEG", subsampling=subsampling))
+    whole = jpeg.decode(99, shrink)
+    for rows in range(shrink, 99):
+        assert np.array_equal(jpeg.decode(rows, shrink)[: rows // shrink], whole[: rows // shrink])
 
 
 def png_of(lines, size, change=lambda stream: stream):
