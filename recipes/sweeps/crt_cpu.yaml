@@ -1,6 +1,6 @@
 # cRT on cached features against the published procedure, and the other second stages, on a small net.
 recipe: cifar100_lt_small.yaml
-seeds: [0, 1, 2]
+seeds: [0, 1, 2, 3, 4, 5]
 set:
   report: false
   stages.representation.augment: none
