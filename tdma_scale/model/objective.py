@@ -41,8 +41,8 @@ class HeadLoss(nn.Module):
     def forward(self, features: Tensor, target: Target, seed: Tensor, positions: Tensor) -> Tensor:
         weight, bias = self.head.linear()
         bias = bias + self.logit_offset
-        plain = self.augment is None and self.criterion == Criterion() and target.partners is None
-        if plain and suits_one_dnn(features, weight):
+        one_label = self.augment is None and target.partners is None
+        if one_label and suits_one_dnn(features, weight) and self.criterion == Criterion():
             clean, top = losses_and_hits(features, weight, bias, target.labels)
         else:
             logits = linear(features, weight, bias)

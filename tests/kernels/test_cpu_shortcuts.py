@@ -155,3 +155,9 @@ def test_the_heads_loss_hits_and_gradients(size, smoothing):
     both = [(rows, *torch.autograd.grad((rows * weights).sum(), leaves)) for rows in (ours, exact)]
     for found, wanted in zip(*both, strict=True):
         assert (found - wanted).norm() < 1e-4 * wanted.norm()
+
+
+def test_the_head_compiles_to_one_graph_that_takes_no_short_cut():
+    loss = HeadLoss(TrainedHead(nn.Linear(170, 210)), Criterion(), None, 1.0)
+    inputs = torch.randn(130, 170), Target(torch.randint(210, (130,))), None, None
+    torch.testing.assert_close(torch.compile(loss, fullgraph=True, backend="eager")(*inputs), loss(*inputs))
