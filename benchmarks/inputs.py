@@ -38,8 +38,8 @@ def dataset_of(
     for name, images in zip(names, counts, strict=False):
         (into / "images" / name).mkdir(parents=True)
         for _ in range(images):
-            file, number = next(sources), next(numbers)
-            (into / "images" / name / f"{number}{file.suffix}").write_bytes(file.read_bytes())
+            file = next(sources)
+            (into / "images" / name / f"{next(numbers)}{file.suffix}").write_bytes(file.read_bytes())
     shard_dataset(into / "images", into / "dataset", short_side=short_side)
     return into / "dataset"
 

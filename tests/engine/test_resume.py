@@ -10,7 +10,6 @@ import psutil
 import pytest
 
 from tdma_scale.engine import checkpoints
-from tdma_scale.engine.checkpoints import Checkpoints
 from tdma_scale.engine.stopping import Stopped, StopRequests
 from tdma_scale.recipe.files import BUNDLED
 from tdma_scale.shards.errors import UserError
@@ -214,10 +213,11 @@ def test_a_deleted_stage_is_trained_again_in_its_place(runs):
     shutil.rmtree(runs.folder / "run/representation")
     after = runs.train("run")["stages"]
     assert [(name, after[name]["all"]) for name in after] == [(name, before[name]["all"]) for name in before]
+    assert len({file.stat().st_mode for file in (runs.folder / "run/crt").iterdir()}) == 1
 
 
 def test_every_file_of_a_run_has_the_permissions_of_the_umask(runs, monkeypatch):
-    monkeypatch.setattr(Checkpoints, "prune", lambda *_, **__: None)
+    monkeypatch.setattr(checkpoints.Checkpoints, "prune", lambda *_, **__: None)
     runs.train("run", {"data": {"features_dir": str(runs.folder / "run/features")}})
     (runs.folder / "ordinary").touch()
     files = list((runs.folder / "run").rglob("*.safetensors"))
