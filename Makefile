@@ -1,4 +1,5 @@
-PYTHON ?= python3
+PYTHON_VERSION := $(shell cat .python-version)
+PYTHON ?= python$(PYTHON_VERSION)
 VENV ?= .venv
 BIN := $(VENV)/bin
 # On a machine with no network, name a Python that has the packages: make gpu-check GPU_PYTHON=python3
@@ -8,11 +9,15 @@ GPU_PYTHON ?= $(BIN)/python
 
 install: $(VENV)/.installed
 
-# pip fetches PyTorch, so that its own index settings apply. It takes minutes to resolve the rest; uv, seconds.
-$(VENV)/.installed: pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet 'torch>=2.11,<2.15' torchvision uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[dev]'
+# An environment of another Python is made again, if this file made it. uv fetches a Python that is missing.
+$(VENV)/.installed: pyproject.toml .python-version
+	@$(BIN)/python -V 2>/dev/null | grep -qF ' $(PYTHON_VERSION).' || { \
+	  test -e $@ -o ! -e $(BIN)/python || { echo "$(VENV) is not Python $(PYTHON_VERSION). Move it away." >&2; exit 1; }; \
+	  $(PYTHON) -m venv $(if $(wildcard $@),--clear) $(VENV) 2>/dev/null \
+	  || uv venv -q --seed $(if $(wildcard $@),--clear,--allow-existing) -p $(PYTHON_VERSION) $(VENV) 2>/dev/null \
+	  || { echo "Install Python $(PYTHON_VERSION) with its venv module, or install uv, which fetches it." >&2; exit 1; }; }
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable '.[dev]'
 	touch $@
 
 demo: install

@@ -19,7 +19,7 @@ from benchmarks import inputs
 from benchmarks.harness import OURS, Row, arguments, report, side_by_side
 from benchmarks.loading import FINISH, cifar_in_memory, torch_loader
 from benchmarks.trainer import train, window_seconds
-from tdma_scale.model.backbones import BUILT_IN, feature_width
+from tdma_scale.model.backbones.building import BUILT_IN, feature_width
 
 PEER, DRAWS, BATCH, PAPER_EPOCHS = "plain script", 30, 100, 200
 

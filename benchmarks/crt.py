@@ -22,7 +22,7 @@ from torchvision.datasets import ImageFolder
 from benchmarks import inputs
 from benchmarks.harness import OURS, Row, arguments, report, side_by_side
 from benchmarks.trainer import train
-from tdma_scale.model.backbones import create_backbone, feature_width
+from tdma_scale.model.backbones.building import create_backbone, feature_width
 
 EPOCHS, BATCH, LR = 10, 512, 0.2
 FEW_COUNTS = [20, 4]

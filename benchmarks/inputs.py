@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.harness import unpack
-from tdma_scale.shards.sharding import shard_dataset
+from tdma_scale.shards.write.sharding import shard_dataset
 from tdma_scale.text.word_sets import ATTRIBUTE_SETS, TEMPLATE_SETS
 
 CIFAR_100_LT = [int(500 * 100 ** (-k / 99)) for k in range(100)]

@@ -7,8 +7,8 @@ from dataclasses import astuple
 import numpy as np
 
 from benchmarks.harness import OURS, Row, arguments, report, side_by_side
-from tdma_scale.shards.index import Index
-from tdma_scale.shards.plan import Placement, SamplePlan
+from tdma_scale.shards.format.index import Index
+from tdma_scale.shards.sampling.plan import Placement, SamplePlan
 
 
 def synthetic_index(samples: int, classes: int) -> Index:

@@ -51,7 +51,7 @@ def repeated(source: Path, into: Path, images: int) -> Path:
 def main() -> None:
     # Imported here, because the peer's process imports this module and must not pay for ours.
     from benchmarks.harness import OURS, Row, arguments, report, side_by_side, unpack
-    from tdma_scale.shards.sharding import shard_dataset
+    from tdma_scale.shards.write.sharding import shard_dataset
 
     options = arguments(__doc__).parse_args()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tdma_scale.engine.run import run
 from tdma_scale.recipe.loading import load_recipe
-from tdma_scale.results.run_files import RunFiles
+from tdma_scale.runs.files import RunFiles
 
 PLAIN = ["report=false", "data.eval_split=none", "data.download=none", "data.workers=64"]
 

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from tdma_scale.shards.dataset import open_dataset
-from tdma_scale.shards.sharding import shard_dataset
+from tdma_scale.shards.write.sharding import shard_dataset
 
 IMAGES_PER_CLASS = 40
 

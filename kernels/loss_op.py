@@ -49,7 +49,8 @@ def _forward(
     clean_logits: Tensor, folded: Tensor, target: Tensor, sampling: Sampling
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Every draw's loss, the gradient of its logits, its (label, variant) and its α."""
-    from tdma_scale.kernels import triton_augment, triton_cross_entropy
+    from tdma_scale.kernels.gpu import augment as triton_augment
+    from tdma_scale.kernels.gpu import cross_entropy as triton_cross_entropy
 
     logits, picks, alpha = triton_augment.augment(clean_logits, folded, sampling, folded.dtype)
     return triton_cross_entropy.cross_entropy_(logits, target), logits, picks, alpha
@@ -114,7 +115,7 @@ def fused_mean_loss(
     draws: int,
     strength: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    from tdma_scale.kernels import triton_augment
+    from tdma_scale.kernels.gpu import augment as triton_augment
 
     batch, classes = clean_logits.shape
     losses = clean_logits.new_empty((batch, draws), dtype=torch.float32)

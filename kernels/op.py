@@ -95,7 +95,7 @@ def fused_augment(
     draws: int,
     strength: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    from tdma_scale.kernels import triton_augment
+    from tdma_scale.kernels.gpu import augment as triton_augment
 
     sampling = Sampling(labels, bank, seed, positions, draws, strength)
     return triton_augment.augment(features, projection, sampling, features.dtype)
@@ -108,7 +108,7 @@ def _(features: Tensor, projection: Tensor | None, *sampling: Any) -> tuple[Tens
 
 @torch.library.custom_op("tdma_scale::sum_draws", mutates_args=())
 def sum_draws(gradient: Tensor) -> Tensor:
-    from tdma_scale.kernels import triton_augment
+    from tdma_scale.kernels.gpu import augment as triton_augment
 
     return triton_augment.sum_draws(gradient)
 
@@ -122,7 +122,7 @@ def _(gradient: Tensor) -> Tensor:
 def projection_gradient(
     gradient: Tensor, bank: Tensor, picks: Tensor, alpha: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    from tdma_scale.kernels import triton_augment
+    from tdma_scale.kernels.gpu import augment as triton_augment
 
     return triton_augment.projection_gradient(gradient, bank, picks, alpha, dtype)
 

@@ -8,9 +8,9 @@ from functools import partial
 
 import numpy as np
 
+from tdma_scale.errors import DatasetError
 from tdma_scale.shards.dataset import Dataset
-from tdma_scale.shards.errors import DatasetError
-from tdma_scale.shards.manifest import Manifest, StoredFile
+from tdma_scale.shards.format.manifest import Manifest, StoredFile
 from tdma_scale.shards.workers import usable_cores
 
 _BLOCK = 1 << 20

@@ -5,13 +5,13 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from tdma_scale.shards.cache import Cache
-from tdma_scale.shards.errors import DatasetError, UserError
-from tdma_scale.shards.index import Index, Origins, load_index, load_origins
-from tdma_scale.shards.manifest import MANIFEST_NAME, Manifest, StoredFile
-from tdma_scale.shards.reader import LocalStore, Reader
-from tdma_scale.shards.remote import Remote
-from tdma_scale.shards.remote_store import RemoteStore
+from tdma_scale.errors import DatasetError, UserError
+from tdma_scale.shards.format.index import Index, Origins, load_index, load_origins
+from tdma_scale.shards.format.manifest import MANIFEST_NAME, Manifest, StoredFile
+from tdma_scale.shards.read.cache import Cache
+from tdma_scale.shards.read.reader import LocalStore, Reader
+from tdma_scale.shards.read.remote import Remote
+from tdma_scale.shards.read.remote_store import RemoteStore
 
 # More shards than this mix no better, and the first step waits for all of them.
 MAX_WINDOW = 32

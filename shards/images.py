@@ -1,17 +1,16 @@
 """Which files are images, and what their pixels are: one answer for sharding, training and predicting."""
 
 import io
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from tdma_scale.shards.errors import DatasetError
+from tdma_scale.errors import DatasetError
 
+Window = tuple[float, float]  # the values of black and white in images deeper than 8 bits
 MAX_PIXELS = 250_000_000
 # Only these decoders ever see a file. Some of Pillow's others start outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
@@ -19,13 +18,6 @@ FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"),
     *(".heic", ".heif", ".avif", ".jxl", ".jp2"),
-)
-_LITTER_PREFIXES = (".", "~$")
-_LITTER_NAMES = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
-_LITTER_SUFFIXES = (
-    *("~", ".bak", ".tmp", ".orig", "_original", ".part", ".crdownload"),
-    # A camera's raw file and its sidecar would open as the thumbnail inside them.
-    *(".arw", ".cr2", ".dng", ".nef", ".orf", ".pef", ".thm"),
 )
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -49,10 +41,10 @@ class UnreadableImage(DatasetError):
     """Bytes that give no image. The message is the cause alone; the caller knows which file it was."""
 
 
-def open_upright_rgb(data: bytes) -> Image.Image:
+def open_upright_rgb(data: bytes, window: Window | None = None) -> Image.Image:
     """Decode an image as a viewer shows it: upright, 8-bit RGB, and on white where it is transparent."""
     with opened(data) as image:
-        return upright_rgb(image)
+        return upright_rgb(image, window)
 
 
 @contextmanager
@@ -75,7 +67,7 @@ def opened(data: bytes) -> Iterator[Image.Image]:
         raise UnreadableImage(f"damaged or cut short ({error})") from error
 
 
-def upright_rgb(image: Image.Image) -> Image.Image:
+def upright_rgb(image: Image.Image, window: Window | None = None) -> Image.Image:
     image.load()  # First, since a PNG's EXIF may follow its pixels and a TIFF turns itself as it loads.
     turn = _UPRIGHT.get(orientation(image))
     image = _rgb(image)
@@ -111,34 +103,7 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     return Image.fromarray((np.rint(values * 255) if image.mode == "F" else values >> 8).astype(np.uint8))
 
 
-def is_litter(name: str) -> bool:
-    """Whether a file or folder is one that operating systems, editors and cameras leave behind."""
-    name = name.lower()
-    return name.startswith(_LITTER_PREFIXES) or name.endswith(_LITTER_SUFFIXES) or name in _LITTER_NAMES
-
-
-def find_images(folder: Path) -> list[Path]:
-    """Every image under a folder, sorted: files named as images, and others that turn out to be."""
-    return [Path(path) for path in walk_images(folder)]
-
-
-def walk_images(folder: Path | str, _above: tuple[str, ...] = ()) -> Iterator[str]:
-    """`find_images`, lazily and without the cost of a `Path` for each of millions of files."""
-    real = os.path.realpath(folder)
-    if real in _above:  # a link back to a folder that we are inside
-        return
-    with os.scandir(folder) as listing:
-        entries = sorted(listing, key=lambda entry: entry.name)
-    for entry in entries:
-        if is_litter(entry.name):
-            continue
-        if entry.is_dir():
-            yield from walk_images(entry.path, (*_above, real))
-        elif entry.name.lower().endswith(IMAGE_SUFFIXES) or (entry.is_file() and _is_image(entry.path)):
-            yield entry.path
-
-
-def _is_image(path: str) -> bool:
+def is_image(path: str) -> bool:
     try:
         with Image.open(path, formats=FORMATS):
             return True

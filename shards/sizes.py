@@ -2,7 +2,7 @@
 
 import re
 
-from tdma_scale.shards.errors import UserError
+from tdma_scale.errors import UserError
 
 
 def parse_size(text: str, setting: str) -> int:

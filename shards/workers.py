@@ -10,7 +10,7 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
-from tdma_scale.shards.errors import UserError
+from tdma_scale.errors import UserError
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -44,7 +44,9 @@ class Workers:
 
 
 @contextmanager
-def _mapped(work: Callable[[Job], Result], jobs: Sequence[Job], processes: int) -> Iterator[Iterator[Result]]:
+def _mapped[Job, Result](
+    work: Callable[[Job], Result], jobs: Sequence[Job], processes: int
+) -> Iterator[Iterator[Result]]:
     if processes == 1 or not jobs:
         yield map(work, jobs)
         return

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tdma_scale.cli.training import Overrides
-from tdma_scale.shards.errors import UserError
+from tdma_scale.errors import UserError
 
 
 class TableFormat(StrEnum):
@@ -32,11 +32,11 @@ def sweep(
     if loaded.shadowed:
         remarks.print(f"Rows and columns that set {', '.join(loaded.shadowed)} keep their own values.")
 
-    from tdma_scale.engine.processes import leave
+    from tdma_scale.engine.launch.joining import leave
     from tdma_scale.engine.sweeping import run_sweep
+    from tdma_scale.files import write_text
     from tdma_scale.results.sweep_table import FORMATS, summarise
-    from tdma_scale.shards.files import write_text
-    from tdma_scale.shards.samples import itemise
+    from tdma_scale.shards.sources.samples import itemise
 
     outcomes, failures = run_sweep(loaded)
     leave()
@@ -60,8 +60,8 @@ def report(
     ] = None,
 ) -> None:
     """Write one self-contained HTML page about a run, or one that compares several."""
-    from tdma_scale.engine.reporting import write_report
-    from tdma_scale.results.run_files import REPORT
+    from tdma_scale.report.gathering import write_report
+    from tdma_scale.runs.files import REPORT
 
     output = output or (runs[0] / REPORT if len(runs) == 1 else Path("comparison.html"))
     if output.is_dir():

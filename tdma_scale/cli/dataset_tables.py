@@ -8,8 +8,8 @@ from rich.table import Column, Table
 
 from tdma_scale.results.escaping import printable
 from tdma_scale.results.metrics import shot_groups
-from tdma_scale.shards.manifest import Manifest, Split
-from tdma_scale.shards.samples import TRAIN, itemise, some
+from tdma_scale.shards.format.manifest import Manifest, Split
+from tdma_scale.shards.sources.samples import TRAIN, itemise, some
 from tdma_scale.terminal import results
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tdma_scale.shards.errors import UserError
+from tdma_scale.errors import UserError
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import typer
 
-from tdma_scale.cli import comparing, datasets, models, training
+from tdma_scale.cli import comparing, datasets, models, sharding, training
 from tdma_scale.cli.errors import reporting_mistakes
 
 app = typer.Typer(
@@ -17,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 _COMMANDS: list[Callable[..., None]] = [
-    *(training.demo, datasets.shard, datasets.index, datasets.inspect, datasets.verify),
+    *(training.demo, sharding.shard, datasets.index, datasets.inspect, datasets.verify),
     *(training.recipes, training.embed, training.train, comparing.sweep),
     *(models.evaluate, models.predict, models.export, comparing.report),
 ]

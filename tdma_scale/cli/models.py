@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from tdma_scale.errors import UserError
 from tdma_scale.results.escaping import printable, spreadsheet_text
-from tdma_scale.shards.errors import UserError
 
 if TYPE_CHECKING:
-    from tdma_scale.engine.predicting import Prediction
+    from tdma_scale.inference.predicting import Prediction
 
 ModelFolder = Annotated[Path, Argument(help="A stage's folder, such as runs/demo/crt.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -33,8 +33,8 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a model: all images, and many-, medium- and few-shot classes."""
-    from tdma_scale.engine.inference import Reader
-    from tdma_scale.engine.processes import Processes
+    from tdma_scale.distributed.processes import Processes
+    from tdma_scale.inference.reader import Reader
     from tdma_scale.model.folder import load_model
     from tdma_scale.results.table import print_scores
     from tdma_scale.shards.dataset import open_dataset
@@ -60,10 +60,10 @@ def predict(
     """Label images. Those that cannot be read are listed at the end, and the exit status is then 1."""
     if as_json and as_csv:
         raise UserError("Choose one of --json and --csv.")
-    from tdma_scale.engine import predicting
-    from tdma_scale.engine.processes import Processes
+    from tdma_scale.distributed.processes import Processes
+    from tdma_scale.inference import predicting
     from tdma_scale.model.folder import load_model
-    from tdma_scale.shards.samples import itemise
+    from tdma_scale.shards.sources.samples import itemise
     from tdma_scale.terminal import progress_bar
 
     loaded = load_model(model)
@@ -90,7 +90,7 @@ def export(
     kind: Annotated[ExportFormat, Option("--format", help="What to write.")] = ExportFormat.TIMM,
 ) -> None:
     """Write a model that runs without this package, and check that it gives the same logits."""
-    from tdma_scale.model.exporting import export_model
+    from tdma_scale.export.exporting import export_model
     from tdma_scale.model.folder import load_model
 
     print(export_model(load_model(model), out, kind.value))

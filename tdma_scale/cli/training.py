@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tdma_scale.shards.errors import UserError
+from tdma_scale.errors import UserError
 
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or a bundled recipe's name.")]
 Overrides = Annotated[
@@ -19,7 +19,7 @@ def train(recipe: RecipeName, overrides: Overrides = None) -> None:
 
     loaded = load_recipe(recipe, overrides or [])
 
-    from tdma_scale.engine.processes import leave
+    from tdma_scale.engine.launch.joining import leave
     from tdma_scale.engine.run import run
 
     run(loaded)
@@ -32,8 +32,8 @@ def embed(recipe: RecipeName, overrides: Overrides = None) -> None:
 
     loaded = load_recipe(recipe, overrides or [])
 
-    from tdma_scale.engine.banks import recipe_bank
-    from tdma_scale.engine.inputs import download_if_missing, recipe_dataset
+    from tdma_scale.runs.banks import recipe_bank
+    from tdma_scale.runs.inputs import download_if_missing, recipe_dataset
 
     download_if_missing(loaded.data)
     bank = recipe_bank(loaded, recipe_dataset(loaded.data).manifest.classes)

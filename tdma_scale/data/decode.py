@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch.nn.functional import interpolate
 
-from tdma_scale.data.views import Positions, Views
+from tdma_scale.data.augment.views import Positions, Views
 from tdma_scale.shards.images import open_upright_rgb, opened, orientation
 
 Pixels = NDArray[np.uint8]  # [height, width, 3], or a batch of such

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tdma_scale.shards.sharding import shard_dataset
+from tdma_scale.shards.write.sharding import shard_dataset
 
 NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 TEST_IMAGES, TRAIN_IMAGES = 50, 120  # a class, before thinning

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
+from tdma_scale.data.augment.views import Views
 from tdma_scale.data.loader import rows_in_order
 from tdma_scale.data.pipeline import Pipeline
 from tdma_scale.data.transforms import IMAGENET_MEAN, IMAGENET_STD, ImageAugment, Preprocessing
-from tdma_scale.data.views import Views
+from tdma_scale.errors import UserError
 from tdma_scale.shards.dataset import Dataset, open_dataset
-from tdma_scale.shards.errors import UserError
-from tdma_scale.shards.plan import Placement, Rows, SamplePlan
+from tdma_scale.shards.sampling.plan import Placement, Rows, SamplePlan
 
 _ENDLESS = 2**24  # epochs
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tdma_scale.data.augment.views import Views
 from tdma_scale.data.pipeline import Batch, Pipeline, describe
 from tdma_scale.data.transforms import ImageAugment, Preprocessing
-from tdma_scale.data.views import Views
 from tdma_scale.shards.dataset import Dataset
-from tdma_scale.shards.plan import Placement, Rows, SamplePlan
+from tdma_scale.shards.sampling.plan import Placement, Rows, SamplePlan
 
 Batches = Generator[Batch, None, None]
 

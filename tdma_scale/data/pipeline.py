@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tdma_scale.data.augment.finish import eval_crops, finish, training_crops
+from tdma_scale.data.augment.pixel_ops import send
+from tdma_scale.data.augment.views import Views
 from tdma_scale.data.buffers import empty
 from tdma_scale.data.decode import Pixels, crop_views, crop_views_on_device, stacked_pixels
-from tdma_scale.data.finish import eval_crops, finish, training_crops
-from tdma_scale.data.pixel_ops import send
 from tdma_scale.data.transforms import Preprocessing, eval_pixels, normalize
-from tdma_scale.data.views import Views
 from tdma_scale.shards.dataset import Dataset
-from tdma_scale.shards.plan import Rows
-from tdma_scale.shards.reader import Reader
+from tdma_scale.shards.read.reader import Reader
+from tdma_scale.shards.sampling.plan import Rows
 
 SMALL_SIDE = 64  # Images of one shape up to this are cropped in batches, on the device.
 HELD_BYTES = 1 << 30  # A split of them up to this size stays there, decoded.

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from tdma_scale.data.buffers import empty
-from tdma_scale.shards.errors import UserError
+from tdma_scale.errors import UserError
 from tdma_scale.shards.images import open_upright_rgb
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -25,6 +25,8 @@ class Preprocessing:
     std: tuple[float, ...] = IMAGENET_STD
     crop_fraction: float = 0.875
     interpolation: str = "bilinear"
+    fit: str = "crop"  # or "squash", "pad"
+    window: tuple[float, float] | None = None  # the values of black and white in images deeper than 8 bits
 
     def __post_init__(self) -> None:
         for name in ("mean", "std"):  # JSON gives lists back

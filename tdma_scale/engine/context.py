@@ -7,13 +7,13 @@ import torch
 
 from tdma_scale.data.pipeline import SMALL_SIDE
 from tdma_scale.data.transforms import ImageAugment
-from tdma_scale.engine.banks import recipe_bank
-from tdma_scale.engine.inference import Reader
-from tdma_scale.engine.journal import Journal
-from tdma_scale.engine.processes import Processes
-from tdma_scale.engine.run_folder import RunFolder
+from tdma_scale.distributed.processes import Processes
+from tdma_scale.inference.reader import Reader
 from tdma_scale.recipe.loading import stage_images
 from tdma_scale.recipe.schema import Recipe
+from tdma_scale.runs.banks import recipe_bank
+from tdma_scale.runs.folder import RunFolder
+from tdma_scale.runs.journal import Journal
 from tdma_scale.text.bank import Bank
 
 

@@ -8,28 +8,29 @@ from typing import Any
 
 import torch
 
+from tdma_scale.distributed.devices import device_batch
+from tdma_scale.distributed.processes import Processes
 from tdma_scale.engine.context import Context
-from tdma_scale.engine.direct import compute_head
-from tdma_scale.engine.inference import Reader
-from tdma_scale.engine.inputs import (
+from tdma_scale.engine.launch.joining import join
+from tdma_scale.engine.stages.direct import compute_head
+from tdma_scale.engine.stages.start import starting_model
+from tdma_scale.engine.stages.text import check_text
+from tdma_scale.engine.stages.trained import TrainedStage
+from tdma_scale.errors import Diverged, UserError
+from tdma_scale.inference.reader import Reader
+from tdma_scale.recipe.schema import Recipe
+from tdma_scale.results.table import print_scores
+from tdma_scale.runs.files import REPORT
+from tdma_scale.runs.folder import RunFolder
+from tdma_scale.runs.inputs import (
     check_imbalance,
     checksums,
     choose_eval_split,
     download_if_missing,
     recipe_dataset,
 )
-from tdma_scale.engine.journal import Journal, check_trackers
-from tdma_scale.engine.processes import Diverged, Processes, join
-from tdma_scale.engine.run_folder import RunFolder
-from tdma_scale.engine.schedule import device_batch
-from tdma_scale.engine.start import starting_model
-from tdma_scale.engine.text import check_text
-from tdma_scale.engine.trained import TrainedStage
-from tdma_scale.recipe.schema import Recipe
-from tdma_scale.results.run_files import REPORT
-from tdma_scale.results.table import print_scores
+from tdma_scale.runs.journal import Journal, check_trackers
 from tdma_scale.shards.dataset import Dataset
-from tdma_scale.shards.errors import UserError
 from tdma_scale.terminal import remarks
 
 
@@ -42,7 +43,9 @@ def run(recipe: Recipe, relatives: Sequence[Path] = (), quiet: bool = False) -> 
     eval_split = choose_eval_split(recipe.data, dataset.manifest)
     folder = RunFolder(recipe.output_folder)
     features_dir = Path(recipe.data.features_dir).expanduser() if recipe.data.features_dir else None
-    reader = Reader(dataset, processes, recipe.data.workers, recipe.device_batch, features_dir)
+    reader = Reader(
+        dataset, processes, recipe.data.workers, recipe.device_batch, features_dir, recipe.precision
+    )
     context = Context(
         recipe, processes, dtype, reader, eval_split, folder, Journal(folder, processes.accelerator)
     )
@@ -143,7 +146,7 @@ def _conclude(context: Context, changed: bool, quiet: bool) -> dict[str, Any]:
         print_scores(results["stages"])
     report = context.folder.path / REPORT
     if context.recipe.report and (changed or not report.exists()):
-        from tdma_scale.engine.reporting import write_report
+        from tdma_scale.report.gathering import write_report
 
         with context.folder.saving():
             write_report([context.folder.path], report, context.reader.dataset)

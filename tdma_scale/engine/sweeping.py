@@ -5,12 +5,11 @@ from collections import defaultdict
 
 from torch import distributed
 
-from tdma_scale.engine.processes import SharedError
 from tdma_scale.engine.run import run
+from tdma_scale.errors import SharedError, UserError
 from tdma_scale.recipe.identity import stage_identity
 from tdma_scale.recipe.sweeps import Cell, Sweep
 from tdma_scale.results.sweep_table import Outcome
-from tdma_scale.shards.errors import UserError
 from tdma_scale.terminal import remarks
 
 

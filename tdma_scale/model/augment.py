@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.functional import embedding
 
-from tdma_scale.kernels import cpu_loss, loss_op, op
-from tdma_scale.kernels.cpu_linear import linear
+from tdma_scale.errors import UserError
+from tdma_scale.kernels import loss_op, op
+from tdma_scale.kernels.cpu import loss as cpu_loss
+from tdma_scale.kernels.cpu.linear import linear
 from tdma_scale.kernels.draws import Sampling, check_bank, checked_sampling, describe
 from tdma_scale.model.losses import Criterion, Target
-from tdma_scale.shards.errors import UserError
 
 # Outside the trainer, each rank draws from a stretch of the sample stream of its own.
 _POSITIONS_PER_RANK = 2**44

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from tdma_scale.data.transforms import Preprocessing
-from tdma_scale.model.backbones import Architecture, feature_width
-from tdma_scale.shards.manifest import ClassName
+from tdma_scale.model.backbones.building import Architecture, feature_width
+from tdma_scale.shards.format.manifest import ClassName
 
 
 @dataclass(frozen=True)

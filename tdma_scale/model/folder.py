@@ -10,12 +10,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from tdma_scale.data.transforms import Preprocessing
-from tdma_scale.model.architecture import Architecture, Weights
-from tdma_scale.model.backbones import rebuild_backbone, stored_weights
+from tdma_scale.errors import UserError
+from tdma_scale.files import ordinary_mode, replacing, write_text
+from tdma_scale.model.backbones.architecture import Architecture, Weights
+from tdma_scale.model.backbones.building import rebuild_backbone, stored_weights
 from tdma_scale.model.classifier import Classifier, ModelConfig
-from tdma_scale.shards.errors import UserError
-from tdma_scale.shards.files import ordinary_mode, replacing, write_text
-from tdma_scale.shards.manifest import ClassName
+from tdma_scale.shards.format.manifest import ClassName
 
 FORMAT = "tdma_scale.model"
 VERSION = 1

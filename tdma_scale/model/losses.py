@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from tdma_scale.shards.errors import UserError
+from tdma_scale.errors import UserError
 
 LossKind = Literal["cross_entropy", "softmax_bce"]
 

@@ -9,7 +9,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from tdma_scale.shards.errors import UserError
+from tdma_scale.errors import UserError
 
 BUNDLED = Path(__file__).parents[1].joinpath("recipes").resolve()
 Tree = dict[str, Any]

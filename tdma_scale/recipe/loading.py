@@ -11,10 +11,10 @@ from typing import Any, TypeVar, cast
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from tdma_scale.errors import UserError
 from tdma_scale.recipe.files import Tree, locate, merge, merge_recipes, parse_overrides, read_with_bases
 from tdma_scale.recipe.schema import Images, Recipe, Stage
-from tdma_scale.shards.errors import UserError
-from tdma_scale.shards.remote import redact
+from tdma_scale.shards.read.remote import redact
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")
 T = TypeVar("T")
@@ -75,7 +75,7 @@ def stage_images(recipe: Recipe, name: str) -> Images:
     return images
 
 
-def structured(kind: type[T], tree: Tree, prefix: str = "") -> T:
+def structured[T](kind: type[T], tree: Tree, prefix: str = "") -> T:
     try:
         return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(kind), tree)))
     except OmegaConfBaseException as error:

@@ -8,11 +8,11 @@ VERSION = 1
 T = TypeVar("T")
 
 
-def within(default: T, low: float, high: float = float("inf")) -> T:
+def within[T](default: T, low: float, high: float = float("inf")) -> T:
     return field(default=default, metadata={"bounds": (low, high)})
 
 
-def operational(default: T, low: float = 0) -> T:
+def operational[T](default: T, low: float = 0) -> T:
     """A key that says how or where a run is carried out. It may change when the run resumes."""
     return field(default=default, metadata={"operational": True, "bounds": (low, float("inf"))})
 

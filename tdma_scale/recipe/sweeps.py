@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from tdma_scale.errors import UserError
 from tdma_scale.recipe.files import Tree, locate, merge, parse_overrides, read_with_bases
 from tdma_scale.recipe.loading import build_recipe, check_keys, overridden, settings, structured
 from tdma_scale.recipe.schema import Recipe
-from tdma_scale.shards.errors import UserError
 
 
 @dataclass

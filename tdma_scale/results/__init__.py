@@ -1,1 +1,1 @@
-"""Metrics, tables and the report."""
+"""Scores, and the tables that show them."""

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
-from tdma_scale.shards.files import ordinary_mode
+from tdma_scale.files import ordinary_mode
 
 GROUPS = ("many", "medium", "few")
 ACCURACIES = ("all", *GROUPS)

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from tdma_scale.shards.files import PARTIAL_SUFFIX, flush_to_disk, ordinary_mode
+from tdma_scale.files import PARTIAL_SUFFIX, flush_to_disk, ordinary_mode
 from tdma_scale.text.prompts import Prompts
 
 

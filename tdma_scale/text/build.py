@@ -7,7 +7,7 @@ from contextlib import closing
 import torch
 from torch import Tensor
 
-from tdma_scale.shards.errors import UserError
+from tdma_scale.errors import UserError
 from tdma_scale.terminal import progress_bar
 from tdma_scale.text.encoder import TextEncoder
 from tdma_scale.text.prompts import SLOT, Prompts

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from tdma_scale.shards.errors import UserError
+from tdma_scale.errors import UserError
 
 REMEDY = (
     "Give the classes names in words with `tdma-scale shard --class-names FILE`, "

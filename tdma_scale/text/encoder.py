@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdma_scale.kernels.inference import fast_inference
-from tdma_scale.shards.errors import UserError
+from tdma_scale.errors import UserError
+from tdma_scale.inference.products import fast_inference
 
 
 class TextEncoder(ABC):

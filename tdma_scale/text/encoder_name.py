@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from tdma_scale.shards.errors import UserError
+from tdma_scale.errors import UserError
 
 ALIASES = {
     "clip": "ViT-B-32-quickgelu:openai",

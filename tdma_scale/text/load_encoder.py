@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from tdma_scale.shards.errors import UserError
+from tdma_scale.errors import UserError
 from tdma_scale.text.encoder import TextEncoder
 from tdma_scale.text.encoder_name import CHOICES, EncoderName
 

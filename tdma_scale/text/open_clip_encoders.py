@@ -12,7 +12,7 @@ from open_clip.model import _build_text_tower
 from open_clip.pretrained import download_pretrained_from_hf
 from torch import Tensor
 
-from tdma_scale.shards.errors import UserError
+from tdma_scale.errors import UserError
 from tdma_scale.text.encoder import TextEncoder, unknown_token
 from tdma_scale.text.encoder_name import CHOICES, EncoderName
 from tdma_scale.text.trie import additive_mask, run_sharing_prefixes

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tdma_scale.shards.errors import UserError
+from tdma_scale.errors import UserError
 from tdma_scale.text.class_texts import checked_class_texts, tidy
 from tdma_scale.text.word_sets import ATTRIBUTE_SETS, TEMPLATE_SETS
 

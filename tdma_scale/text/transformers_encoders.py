@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
-from tdma_scale.shards.errors import UserError
+from tdma_scale.errors import UserError
 from tdma_scale.text.encoder import TextEncoder, unknown_token
 from tdma_scale.text.encoder_name import CHOICES
 from tdma_scale.text.trie import additive_mask, run_sharing_prefixes

@@ -12,14 +12,14 @@ from torchvision import transforms
 
 from tdma_scale import make_loader
 from tdma_scale.data import pipeline
+from tdma_scale.data.augment.finish import finish, training_crops
+from tdma_scale.data.augment.trivial_augment import trivial_augment
+from tdma_scale.data.augment.views import Views
 from tdma_scale.data.decode import crop_views, crop_views_on_device, plain_jpeg, stacked_pixels
-from tdma_scale.data.finish import finish, training_crops
-from tdma_scale.data.policy import trivial_augment
 from tdma_scale.data.transforms import IMAGENET_MEAN, IMAGENET_STD, ImageAugment, Preprocessing
-from tdma_scale.data.views import Views
 from tdma_scale.shards.dataset import open_dataset
 from tdma_scale.shards.images import open_upright_rgb
-from tdma_scale.shards.sharding import shard_dataset
+from tdma_scale.shards.write.sharding import shard_dataset
 from tests.images import class_folders, encoded, ordinary_files, picture
 from tests.kernels.cases import DEVICE
 
@@ -144,7 +144,7 @@ def test_how_far_decoding_looks_ahead_changes_no_batch(dataset, monkeypatch):
     whole = epoch(make_loader(dataset, batch_size=4, image_size=8))
     monkeypatch.setattr(pipeline, "BURST_ROWS", 9)
     monkeypatch.setattr(pipeline, "BURST_TASK_ROWS", 5)
-    assert all(map(torch.equal, whole, epoch(make_loader(dataset, batch_size=4, image_size=8))))
+    assert all(map(torch.equal, whole, epoch(make_loader(dataset, batch_size=4, image_size=8)), strict=False))
 
 
 def test_batched_crops_of_thumbnails_are_pillows():

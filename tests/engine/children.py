@@ -5,9 +5,9 @@ import time
 
 import torch._dynamo  # noqa: F401 (optimizers import it, and it is slow)
 
-from tdma_scale.engine import checkpoints
 from tdma_scale.engine.run import run
 from tdma_scale.recipe.loading import load_recipe
+from tdma_scale.runs import checkpoints
 
 
 def train_in_child(recipe, saving, save_number, lingers):

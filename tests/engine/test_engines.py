@@ -13,7 +13,7 @@ from tdma_scale.data.digits import NAMES
 from tdma_scale.recipe.files import BUNDLED
 from tdma_scale.results.metrics import Predictions
 from tdma_scale.shards.dataset import open_dataset
-from tdma_scale.shards.sharding import shard_dataset
+from tdma_scale.shards.write.sharding import shard_dataset
 from tests.runs import NO_BATCH_NORM, Runs, accelerate, finish, free_port, start, torchrun
 
 TRAIN = ("-m", "tdma_scale.train")

@@ -9,10 +9,10 @@ import time
 import psutil
 import pytest
 
-from tdma_scale.engine import checkpoints
-from tdma_scale.engine.stopping import Stopped, StopRequests
+from tdma_scale.distributed.stopping import Stopped, StopRequests
+from tdma_scale.errors import UserError
 from tdma_scale.recipe.files import BUNDLED
-from tdma_scale.shards.errors import UserError
+from tdma_scale.runs import checkpoints
 from tests.engine.children import train_in_child
 from tests.runs import NO_BATCH_NORM, accelerate, finish, start, torchrun, wait_until
 
@@ -139,7 +139,7 @@ def test_a_full_disk_loses_nothing_that_was_saved(runs, monkeypatch):
 
 
 def test_resuming_reads_no_skipped_image(runs, monkeypatch):
-    from tdma_scale.shards.reader import Reader
+    from tdma_scale.shards.read.reader import Reader
 
     settings = {
         "data": {"eval_split": "none"},

@@ -10,10 +10,10 @@ import torch
 
 from tdma_scale import load_model, make_loader
 from tdma_scale.data.transforms import ImageAugment
-from tdma_scale.engine.schedule import Schedule
+from tdma_scale.engine.step.schedule import Schedule
+from tdma_scale.errors import UserError
 from tdma_scale.recipe.schema import Stage
-from tdma_scale.shards.errors import UserError
-from tdma_scale.shards.sharding import shard_dataset
+from tdma_scale.shards.write.sharding import shard_dataset
 from tests.images import class_folders
 from tests.runs import NO_BATCH_NORM, Runs
 
@@ -53,7 +53,7 @@ def test_crt_keeps_the_backbones_weights_and_updates_its_statistics(runs, cached
 
 
 def test_crt_from_another_runs_model_and_kept_features(runs, monkeypatch):
-    from tdma_scale.engine.inference import Reader
+    from tdma_scale.inference.reader import Reader
 
     runs.train("first")
     start = {"stages": {"representation": None, "crt": {"start": str(runs.folder / "first/representation")}}}
@@ -171,7 +171,7 @@ def test_a_start_is_checked_before_any_work_and_takes_this_recipes_evaluation(ru
 
 
 def test_nothing_is_downloaded_into_a_folder_of_the_users(runs, monkeypatch):
-    monkeypatch.delattr("tdma_scale.shards.official.download_cifar")
+    monkeypatch.delattr("tdma_scale.shards.write.download.download_cifar")
     photos = class_folders(runs.folder / "photos", {"ant": 1})
     with pytest.raises(UserError, match="is not a dataset"):
         runs.train("run", {"data": {"root": str(photos), "download": "cifar100"}})
@@ -181,6 +181,6 @@ def test_running_out_of_memory_names_the_remedy(runs, monkeypatch):
     def step(*_, **__):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("tdma_scale.engine.stepper.Stepper.step", step)
+    monkeypatch.setattr("tdma_scale.engine.step.stepper.Stepper.step", step)
     with pytest.raises(UserError, match="device_batch=32"):
         runs.train("run", {"device_batch": 64})

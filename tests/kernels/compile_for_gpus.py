@@ -14,8 +14,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from tdma_scale.kernels import triton_augment, triton_cross_entropy
 from tdma_scale.kernels.draws import Sampling
+from tdma_scale.kernels.gpu import augment as triton_augment
+from tdma_scale.kernels.gpu import cross_entropy as triton_cross_entropy
 
 TYPES = {
     torch.float32: "fp32",

@@ -9,12 +9,12 @@ import timm
 import torch
 from torch import nn
 
-from tdma_scale.kernels.cpu_linear import has_one_dnn, linear
-from tdma_scale.kernels.freezing import frozen
+from tdma_scale.engine.step.objective import HeadLoss, encode
+from tdma_scale.inference.freezing import frozen
+from tdma_scale.kernels.cpu.linear import has_one_dnn, linear
+from tdma_scale.model.backbones.small_nets import ConvNet, cifar_resnet18
 from tdma_scale.model.heads import TrainedHead
 from tdma_scale.model.losses import Criterion, Target
-from tdma_scale.model.objective import HeadLoss, encode
-from tdma_scale.model.small_nets import ConvNet, cifar_resnet18
 
 CPU = torch.device("cpu")
 

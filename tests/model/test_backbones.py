@@ -11,13 +11,13 @@ from PIL import Image
 
 from tdma_scale import load_model
 from tdma_scale.data.transforms import Preprocessing, eval_pixels, normalize
-from tdma_scale.model.backbones import create_backbone
+from tdma_scale.errors import UserError
+from tdma_scale.export.exporting import export_model
+from tdma_scale.methods.lora import add_lora, merge_lora
+from tdma_scale.model.backbones.building import create_backbone
 from tdma_scale.model.classifier import Classifier, ModelConfig
-from tdma_scale.model.exporting import export_model
 from tdma_scale.model.folder import save_model
-from tdma_scale.model.lora import add_lora, merge_lora
-from tdma_scale.shards.errors import UserError
-from tdma_scale.shards.manifest import ClassName
+from tdma_scale.shards.format.manifest import ClassName
 from tests.images import encoded, picture
 
 PHOTO = encoded(picture(0, (320, 240)))

@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 
+from tdma_scale.errors import UserError
 from tdma_scale.recipe.files import BUNDLED, bundled_files
 from tdma_scale.recipe.loading import load_recipe, settings
 from tdma_scale.recipe.schema import Recipe, Stage
 from tdma_scale.recipe.sweeps import load_sweep
-from tdma_scale.shards.errors import UserError
 
 CLEAN = "base: imagenet_lt_crt.yaml\noutput: runs/café\nstages:\n  crt: {lr: 0.001, epochs: 3}\n"
 

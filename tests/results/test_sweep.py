@@ -5,9 +5,9 @@ import pytest
 import yaml
 
 from tdma_scale.cli.comparing import sweep
+from tdma_scale.errors import UserError
 from tdma_scale.recipe.sweeps import load_sweep
 from tdma_scale.results.sweep_table import Outcome, as_csv, as_latex, as_markdown, summarise
-from tdma_scale.shards.errors import UserError
 from tests.runs import accelerate, finish, start
 
 

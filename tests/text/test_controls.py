@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tdma_scale.shards.errors import UserError
+from tdma_scale.errors import UserError
 from tdma_scale.text.bank import Bank
 from tdma_scale.text.controls import POOL_SIZE, select_deltas
 

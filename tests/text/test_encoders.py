@@ -12,7 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tdma_scale.shards.errors import UserError
+from tdma_scale.errors import UserError
 from tdma_scale.text.encoder_name import parse_encoder
 from tdma_scale.text.load_encoder import load_encoder
 from tdma_scale.text.open_clip_encoders import ClipTextTower, WholeOpenClipModel

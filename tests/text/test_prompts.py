@@ -4,7 +4,7 @@ import sys
 import pytest
 from timm.data import ImageNetInfo
 
-from tdma_scale.shards.errors import UserError
+from tdma_scale.errors import UserError
 from tdma_scale.text.bank import check_prompts
 from tdma_scale.text.class_texts import is_meaningful
 from tdma_scale.text.word_sets import ATTRIBUTE_SETS, TEMPLATE_SETS

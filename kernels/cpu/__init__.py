@@ -1,0 +1,1 @@
+"""The augmented loss on a CPU."""

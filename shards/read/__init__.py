@@ -1,0 +1,1 @@
+"""A dataset's bytes, from a folder or a URL."""

@@ -1,0 +1,69 @@
+"""The `shard` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tdma_scale.cli.datasets import ClassNames, DatasetFolder, SkipUnreadable, WorkerCount
+from tdma_scale.shards.sizes import parse_size
+
+
+def shard(
+    source: Annotated[
+        Path, Argument(help="Class folders, a CSV or TSV table, Parquet files, or a CIFAR Python archive.")
+    ],
+    dataset: DatasetFolder,
+    split: Annotated[
+        str | None, Option(help="Write this split only. By default, the source's own splits, or else train.")
+    ] = None,
+    list_file: Annotated[
+        Path | None, Option("--list", help="A table or `path label` list of images in the folder SOURCE.")
+    ] = None,
+    path_column: Annotated[str | None, Option(help="The column of images, if that is unclear.")] = None,
+    label_column: Annotated[str | None, Option(help="The column of labels, if that is unclear.")] = None,
+    class_names: ClassNames = None,
+    imbalance_factor: Annotated[
+        float | None,
+        Option(help="Thin the train split until its largest class is this many times its smallest."),
+    ] = None,
+    seed: Annotated[int, Option(help="Decides the order, the thinning and the holdout.")] = 0,
+    short_side: Annotated[
+        int | None, Option(metavar="PX", help="Shrink larger images to this. By default, bytes are kept.")
+    ] = None,
+    shard_size: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="Such as 50MB. By default, from 1 to 100 MB to suit the split."),
+    ] = None,
+    holdout: Annotated[
+        float | None,
+        Option(metavar="FRACTION", help="Move this share of each training class to a split `val`."),
+    ] = None,
+    skip_unreadable: SkipUnreadable = False,
+    workers: WorkerCount = None,
+) -> None:
+    """Check labelled images and write them as WebDataset shards."""
+    from tdma_scale.cli.dataset_tables import print_splits
+    from tdma_scale.shards.write.sharding import shard_dataset
+    from tdma_scale.terminal import progress_bar
+
+    size = None if shard_size is None else parse_size(shard_size, "--shard-size")
+    with progress_bar() as progress:
+        manifest = shard_dataset(
+            source,
+            dataset,
+            split=split,
+            list_file=list_file,
+            path_column=path_column,
+            label_column=label_column,
+            class_names=class_names,
+            imbalance_factor=imbalance_factor,
+            seed=seed,
+            short_side=short_side,
+            shard_size=size,
+            holdout=holdout,
+            skip_unreadable=skip_unreadable,
+            workers=workers,
+            progress=progress,
+        )
+    print_splits(str(dataset), manifest)

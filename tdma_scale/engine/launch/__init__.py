@@ -1,0 +1,1 @@
+"""Joining what the launcher started, under DDP or DeepSpeed."""

@@ -1,0 +1,1 @@
+"""What a stage starts from, is fed and optimises."""

@@ -1,0 +1,1 @@
+"""The one way that a frozen network runs."""

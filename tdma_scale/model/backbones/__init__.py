@@ -1,0 +1,1 @@
+"""Backbones: building them by name, from each library."""

@@ -1,0 +1,179 @@
+"""Backbones by name: modules that turn images into pooled features.
+
+Each library has a module with the same two functions: `create`, from a recipe's name, and `rebuild`,
+from an `Architecture`. They are imported on demand, since each library takes seconds to import.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tdma_scale.errors import UserError
+from tdma_scale.model.backbones.architecture import Architecture, InputStyle, Weights, refuse_factory_options
+from tdma_scale.model.backbones.small_nets import ConvNet, cifar_resnet18
+
+__all__ = [
+    "BUILT_IN",
+    "Architecture",
+    "InputStyle",
+    "create_backbone",
+    "feature_width",
+    "hidden_layers",
+    "rebuild_backbone",
+    "stored_weights",
+    "trial_pass",
+]
+
+BUILT_IN: dict[str, Callable[..., nn.Module]] = {"convnet": ConvNet, "resnet18_cifar": cifar_resnet18}
+LIBRARIES = ("timm", "open_clip", "transformers")
+
+
+def create_backbone(
+    name: str, *, pretrained: bool, image_size: int, options: dict[str, Any]
+) -> tuple[nn.Module, Architecture, InputStyle]:
+    """The backbone that a recipe names."""
+    library, model = _library_of(name.strip())
+    with _explaining(f"Cannot build the backbone {name}", "Check model.backbone and model.options."):
+        options = json.loads(json.dumps(options))  # as config.json will give them back
+        refuse_factory_options(options)
+        if library != "built_in":
+            backbone, architecture, style = _module_for(library).create(
+                model, pretrained, image_size, options
+            )
+        elif pretrained:
+            raise UserError(
+                f"{name} has no pretrained weights. Choose a backbone that has some, such as "
+                "resnet18.a1_in1k, or train it with model.pretrained=false and a stage of `train: all`."
+            )
+        else:
+            backbone = BUILT_IN[model](**options)
+            architecture, style = Architecture(model, options, library, image_size), InputStyle()
+    _finish(backbone, architecture)
+    return backbone, replace(architecture, pretrained_from=name if pretrained else None), style
+
+
+def rebuild_backbone(architecture: Architecture, weights: Weights | None = None) -> nn.Module:
+    """The backbone again, with random weights or with what `stored_weights` gave. Downloads nothing."""
+    remedy = "Its files are damaged, or a newer tdma-scale wrote them."
+    with _explaining(f"Cannot build the stored backbone {architecture.name}", remedy):
+        if architecture.library != "transformers":  # which keeps only the settings that it knows
+            refuse_factory_options(architecture.options)
+        if architecture.library == "built_in":
+            backbone = BUILT_IN[architecture.name](**architecture.options)
+            if weights is not None:
+                backbone.load_state_dict(weights)
+        else:
+            backbone = _module_for(architecture.library).rebuild(architecture, weights)
+    _finish(backbone, architecture)
+    return backbone
+
+
+def stored_weights(backbone: nn.Module) -> Weights:
+    """The weights under names that later versions of the backbone's library will still read."""
+    weights: Weights = getattr(backbone, "checkpoint_weights", backbone.state_dict)()
+    return weights
+
+
+def feature_width(backbone: Any) -> int:
+    # A CLIP tower that runs as a timm net has its projection where the classifier would be.
+    projected = getattr(backbone, "num_classes", 0)
+    return int(projected or getattr(backbone, "head_hidden_size", None) or backbone.num_features)
+
+
+def hidden_layers(backbone: Any) -> list[nn.Module]:
+    """The modules, in order, whose outputs are the backbone's successive hidden states."""
+    names = [layer["module"] for layer in getattr(backbone, "feature_info", ()) if layer["module"]]
+    if not names:
+        raise UserError("This backbone names no hidden layers for manifold_mixup. Use mixup or cutmix.")
+    return [backbone.get_submodule(name) for name in dict.fromkeys(names)]
+
+
+def trial_pass(backbone: Any) -> Tensor:
+    """The features of one blank image. It moves no statistics and draws no random numbers."""
+    modes = [(module, module.training) for module in backbone.modules()]
+    side = getattr(backbone, "input_side", Architecture.image_size)
+    try:
+        features: Tensor = backbone.eval()(next(backbone.parameters()).new_zeros(1, 3, side, side))
+        return features
+    finally:
+        backbone.train()  # some timm layers cache tensors in eval mode, and drop them here
+        for module, training in modes:
+            module.training = training
+
+
+def _library_of(name: str) -> tuple[str, str]:
+    prefix, colon, rest = name.partition(":")
+    if name in BUILT_IN:
+        return "built_in", name
+    if colon and prefix in LIBRARIES:
+        return prefix, rest
+    if prefix in ("hf-hub", "local-dir"):
+        return "timm", name
+    # With no prefix, a name means what it means as a text encoder.
+    if colon or Path(name, "open_clip_config.json").expanduser().is_file():
+        return "open_clip", name
+    return "transformers" if "/" in name else "timm", name
+
+
+def _module_for(library: str) -> Any:
+    if library not in LIBRARIES:
+        raise ValueError(f"unknown library {library!r}")
+    return import_module(f"tdma_scale.model.backbones.from_{library}")
+
+
+def _finish(backbone: Any, architecture: Architecture) -> None:
+    """Prove that the backbone runs, and make buffers of parameters that its output does not depend on.
+
+    DDP stops at a trainable parameter that gets no gradient, such as DINOv2's mask token.
+    """
+    side = backbone.input_side = architecture.image_size
+    with _explaining(
+        f"The backbone {architecture.name} does not run on {side}-pixel images",
+        "Change data.image_size or model.options.",
+    ):
+        with torch.enable_grad():
+            features = trial_pass(backbone.train())
+        if features.shape != (1, feature_width(backbone)):
+            raise ValueError(f"it gives features of shape {list(features.shape[1:])}, not a pooled vector")
+    if features.grad_fn is None:  # under inference mode, where nothing will train
+        return
+    used = _leaves(features)
+    for module in backbone.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter not in used:
+                delattr(module, name)
+                module.register_buffer(name, parameter.detach())
+
+
+def _leaves(output: Tensor) -> set[Tensor]:
+    seen: set[Any] = set()
+    waiting: list[Any] = [output.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting.extend(source for source, _ in node.next_functions)
+    return {node.variable for node in seen if hasattr(node, "variable")}
+
+
+@contextmanager
+def _explaining(failure: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # the hub, three libraries and each file format have errors of their own
+        message = " ".join(str(error).split())
+        # The libraries' own advice in these two cases is to switch the protection off.
+        if "trust_remote_code" in message or "weights_only" in message:
+            raise UserError(f"{failure}: that would run code from its files, which is never done.") from error
+        if isinstance(error, OSError) or type(error).__module__.startswith(("huggingface_hub", "httpx")):
+            remedy = "Check its name and the network. With no network, download it elsewhere to a folder."
+        raise UserError(f"{failure}: {type(error).__name__}: {message[:400]}\n{remedy}") from error

@@ -1,0 +1,1 @@
+"""A run's folder: its record of inputs, checkpoints and log."""
