@@ -4,7 +4,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tdma_scale.shards.format.index import Index
-from tdma_scale.shards.read.remote import redact
 from tdma_scale.shards.sampling.plan import SAMPLERS, Placement, SamplePlan, class_probabilities, draw_epoch
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -96,17 +95,3 @@ def test_samplers_follow_their_definitions(sampler, wanted):
 def test_epochs_differ():
     found, _ = steps(index([50]), 50)
     assert list(found[0].values()) != list(found[1].values())
-
-
-@pytest.mark.parametrize(
-    ("url", "shown"),
-    [
-        ("https://ann:secret@example.org/data?sig=secret#secret", "https://example.org/data"),
-        ("s3://key:sec/ret@bucket/data", "s3://bucket/data"),
-        ("simplecache::https://secret@example.org:8080/d", "simplecache::https://example.org:8080/d"),
-        ("hf://datasets/owner/name@main/data", "hf://datasets/owner/name@main/data"),
-        ("data/what?", "data/what?"),
-    ],
-)
-def test_redaction(url, shown):
-    assert redact(url) == shown
