@@ -24,8 +24,7 @@ def distinct_deltas(sampling: Sampling) -> tuple[Tensor, Tensor, Tensor]:
     distinct, index = (sampling.labels[:, None] * per_class + variants * per_variant).unique(
         return_inverse=True
     )
-    # oneDNN generates code for every new shape, so the count is rounded up.
-    return rows.index_select(0, functional.pad(distinct, (0, -len(distinct) % 32))), index, alpha
+    return rows.index_select(0, distinct), index, alpha
 
 
 def row_losses(clean_logits: Tensor, shifts: Tensor, index: Tensor, alpha: Tensor, target: Tensor) -> Tensor:

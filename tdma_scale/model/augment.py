@@ -5,14 +5,11 @@ from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, distributed, nn
-from torch.nn.functional import embedding
+from torch.nn.functional import cross_entropy
 
 from tdma_scale.errors import UserError
-from tdma_scale.kernels import loss_op, op
-from tdma_scale.kernels.cpu import loss as cpu_loss
-from tdma_scale.kernels.cpu.linear import linear
+from tdma_scale.kernels import op, routes
 from tdma_scale.kernels.draws import Sampling, check_bank, checked_sampling, describe
-from tdma_scale.model.losses import Criterion, Target
 
 # Outside the trainer, each rank draws from a stretch of the sample stream of its own.
 _POSITIONS_PER_RANK = 2**44
@@ -69,81 +66,78 @@ class TextAugment(nn.Module):
         """[batch, feature_dim] to [batch, draws, feature_dim]."""
         if not self.training:
             return features[:, None].repeat(1, self.draws, 1)
-        sampling = self._sampling(features, labels, *self._next_draws(features.shape[0]))
-        return op.augment(features, self.projection, sampling, self.backend)
+        seed, positions = self._next_draws(features.shape[0])
+        return self.augmented_features(features, labels, seed=seed, positions=positions)
 
     def loss(self, features: Tensor, labels: Tensor, classifier: nn.Module) -> Tensor:
         """The mean of the clean and the augmented cross-entropy; in eval mode, the clean one."""
         logits = classifier(features)
-        criterion, target = Criterion(), Target(labels)
         if not self.training:
-            return criterion(logits, target).mean()
+            return _cross_entropy(logits, labels)
         if isinstance(classifier, nn.Linear) and type(classifier).forward is nn.Linear.forward:
             sampling = self._sampling(logits, labels, *self._next_draws(features.shape[0]))
-            augmented = self._losses(logits, classifier.weight, target, criterion, sampling, averaged=True)
+            one_hot = sampling.labels[:, None] == torch.arange(logits.shape[1], device=logits.device)
+            augmented = self._losses(logits, classifier.weight, sampling, one_hot, averaged=True).mean()
         else:
             # Only a plain linear map can be folded. Any other head sees every augmented feature.
             more = classifier(self(features, labels).flatten(0, 1))
-            augmented = criterion(more.unflatten(0, (-1, self.draws)), target)
-        return (criterion(logits, target).mean() + augmented.mean()) / 2
+            augmented = _cross_entropy(more, labels.repeat_interleave(self.draws))
+        return (_cross_entropy(logits, labels) + augmented) / 2
+
+    def augmented_features(
+        self, features: Tensor, labels: Tensor, *, seed: Tensor, positions: Tensor
+    ) -> Tensor:
+        """[rows, draws, feature_dim]. A row's draws depend only on `seed` and on its entry in `positions`."""
+        sampling = self._sampling(features, labels, seed, positions)
+        return op.augment(features, self.projection, sampling, self.backend)
 
     def augmented_losses(
         self,
         clean_logits: Tensor,
         weight: Tensor,
-        target: Target,
-        criterion: Criterion,
+        labels: Tensor,
         *,
         seed: Tensor,
         positions: Tensor,
+        distribution: Tensor | None = None,
+        loss: routes.Loss | None = None,
     ) -> Tensor:
-        """Per row, the mean over draws of the loss on clean_logits + α · weight · proj(Δ)."""
-        sampling = self._sampling(clean_logits, target.labels, seed, positions)
-        return self._losses(clean_logits, weight, target, criterion, sampling, averaged=False)
+        """Per row, the mean over draws of a loss on clean_logits + α · weight · proj(Δ).
+
+        Give a `distribution`, [rows, classes] with rows that sum to 1, for the fused cross-entropy against
+        it. Or give a `loss`, from logits [rows, draws, classes] to [rows, draws].
+        """
+        given = [one for one in (distribution, loss) if one is not None]
+        if len(given) != 1:
+            raise ValueError("Give either a distribution or a loss.")
+        return self._losses(
+            clean_logits, weight, self._sampling(clean_logits, labels, seed, positions), given[0]
+        )
 
     def extra_repr(self) -> str:
         return f"bank={list(self.bank.shape)}, feature_dim={self.feature_dim}, draws={self.draws}"
 
     def _losses(
         self,
-        clean_logits: Tensor,
+        logits: Tensor,
         weight: Tensor,
-        target: Target,
-        criterion: Criterion,
         sampling: Sampling,
-        averaged: bool,
+        loss: Tensor | routes.Loss,
+        averaged: bool = False,
     ) -> Tensor:
-        """Each row's loss by the fastest route. A caller that will average them may get their mean."""
         classes = self.bank.shape[0]
-        if weight.shape != (classes, self.feature_dim) or clean_logits.shape[1] != classes:
+        if weight.shape != (classes, self.feature_dim) or logits.shape[1] != classes:
             raise UserError(
                 f"The classifier must map {self.feature_dim} features to the bank's {classes} classes, "
-                f"but its weight is {describe(weight)} and it gave {clean_logits.shape[1]} logits."
+                f"but its weight is {describe(weight)} and it gave {logits.shape[1]} logits."
             )
-        triton = op.uses_triton(self.backend, clean_logits, self.bank)
-        fused = criterion.kind == "cross_entropy"
-        projection = None if self.projection is None else self.projection.to(weight.dtype)
-        # Finding the distinct draws would stall a GPU, and break a compiled graph.
-        if clean_logits.is_cpu and not triton and not torch.compiler.is_compiling():
-            deltas, index, alpha = cpu_loss.distinct_deltas(sampling)
-            shifts = _logit_shifts(deltas.to(weight.dtype), weight, projection)
-            if fused:
-                wanted = criterion.distribution(target, clean_logits)
-                return cpu_loss.row_losses(clean_logits, shifts, index, alpha, wanted)
-            logits = clean_logits[:, None].addcmul(alpha[..., None], embedding(index, shifts))
-        elif projection is None or folding_is_cheaper(clean_logits.shape[0] * self.draws, weight, projection):
-            folded = weight if projection is None else weight @ projection
-            if fused and triton:
-                kernel = loss_op.mean_loss if averaged else loss_op.row_losses
-                return kernel(clean_logits, folded, criterion.distribution(target, clean_logits), sampling)
-            logits = op.augment(clean_logits, folded, sampling, self.backend)
-        else:
-            origin = weight.new_zeros((), dtype=op.product_dtype(weight))
-            origin = origin.expand(clean_logits.shape[0], self.feature_dim)
-            logits = clean_logits[:, None] + linear(
-                op.augment(origin, projection, sampling, self.backend), weight
-            )
-        return criterion(logits, target).mean(1)
+        if isinstance(loss, Tensor):
+            if loss.shape != logits.shape:
+                raise ValueError(f"The distribution must be {list(logits.shape)}, not {describe(loss)}.")
+            loss = loss.detach().to(torch.promote_types(logits.dtype, torch.float32))
+        return routes.augmented_losses(
+            logits, weight, self.projection, sampling, self.backend, loss, averaged
+        )
 
     def _sampling(self, rows: Tensor, labels: Tensor, seed: Tensor, positions: Tensor) -> Sampling:
         return checked_sampling(rows, labels, self.bank, seed, positions, self.draws, self.strength)
@@ -170,20 +164,9 @@ class TextAugment(nn.Module):
         return self
 
 
-def folding_is_cheaper(rows: int, weight: Tensor, projection: Tensor) -> bool:
-    """Whether (W P) Δ takes fewer multiplications than W (P Δ) for `rows` of Δ, forward and backward."""
-    classes, (width, text_dim) = weight.shape[0], projection.shape
-    # Δ takes no gradient, so a product with it is made twice, and any other three times.
-    folded = 3 * classes * width * text_dim + 2 * rows * text_dim * classes
-    return folded < 2 * rows * text_dim * width + 3 * rows * width * classes
-
-
-def _logit_shifts(deltas: Tensor, weight: Tensor, projection: Tensor | None) -> Tensor:
-    if projection is None:
-        return linear(deltas, weight)
-    if folding_is_cheaper(len(deltas), weight, projection):
-        return linear(deltas, linear(weight, projection.T))
-    return linear(linear(deltas, projection), weight)
+def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return cross_entropy(wide, labels.long(), ignore_index=-(2**62))  # PyTorch would quietly pass over -100
 
 
 def require_equal_widths(feature_dim: int, text_dim: int) -> None:

@@ -9,12 +9,10 @@ import timm
 import torch
 from torch import nn
 
-from tdma_scale.engine.step.objective import HeadLoss, encode
 from tdma_scale.inference.freezing import frozen
 from tdma_scale.kernels.cpu.linear import has_one_dnn, linear
 from tdma_scale.model.backbones.small_nets import ConvNet, cifar_resnet18
-from tdma_scale.model.heads import TrainedHead
-from tdma_scale.model.losses import Criterion, Target
+from tdma_scale.model.encoding import encode
 
 CPU = torch.device("cpu")
 
@@ -137,27 +135,3 @@ def test_the_product_and_its_first_and_second_gradients(layout):
     pairs = results(linear, torch.float32), results(nn.functional.linear, torch.float64)
     for ours, exact in zip(*pairs, strict=True):
         assert (ours - exact).norm() < 1e-5 * exact.norm()
-
-
-@pytest.mark.parametrize("smoothing", [0.0, 0.1])
-@pytest.mark.parametrize("size", [1.0, 300.0])  # the larger logits would overflow a bare exponential
-def test_the_heads_loss_hits_and_gradients(size, smoothing):
-    torch.manual_seed(0)
-    loss = HeadLoss(TrainedHead(nn.Linear(170, 210)), Criterion(smoothing=smoothing), None, 1.0)
-    loss.logit_offset.normal_()
-    features, weights = (size * torch.randn(130, 170)).requires_grad_(), torch.rand(130)
-    leaves = features, loss.head.weight, loss.head.bias
-    logits = nn.functional.linear(*(leaf.double() for leaf in leaves)) + loss.logit_offset
-    labels = torch.where(weights < 0.3, logits.argmax(1), torch.randint(210, (130,)))
-    exact = nn.functional.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
-    ours, _, _, hits = loss(features, Target(labels), None, None)
-    assert torch.equal(hits, 100.0 * (logits.argmax(1) == labels))
-    both = [(rows, *torch.autograd.grad((rows * weights).sum(), leaves)) for rows in (ours, exact)]
-    for found, wanted in zip(*both, strict=True):
-        assert (found - wanted).norm() < 1e-4 * wanted.norm()
-
-
-def test_the_head_compiles_to_one_graph_that_takes_no_short_cut():
-    loss = HeadLoss(TrainedHead(nn.Linear(170, 210)), Criterion(), None, 1.0)
-    inputs = torch.randn(130, 170), Target(torch.randint(210, (130,))), None, None
-    torch.testing.assert_close(torch.compile(loss, fullgraph=True, backend="eager")(*inputs), loss(*inputs))

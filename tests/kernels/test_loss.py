@@ -9,7 +9,6 @@ from torch.nn.functional import cross_entropy
 
 from tdma_scale import TextAugment
 from tdma_scale.kernels import loss_op
-from tdma_scale.model.losses import Criterion, Target
 from tests.kernels.cases import DEVICE, DTYPES, Case, assert_close, needs_gpu
 
 
@@ -69,8 +68,30 @@ def test_the_fused_cross_entropy_with_soft_targets(dtype, averaged, monkeypatch)
         assert_close(gradient, wanted, dtype)
 
 
-@pytest.mark.parametrize("kind", ["cross_entropy", "softmax_bce"])
-def test_training_through_triton_ends_at_the_reference_weights(kind):
+@pytest.mark.parametrize("route", ["triton", "reference", "compiled"])
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize(("width", "text_dim", "draws"), [(19, 11, 9), (3, 50, 1)], ids=["folded", "apart"])
+def test_row_losses_are_the_loss_on_the_augmented_features(width, text_dim, draws, fused, route):
+    augment, head = parts(7, width, text_dim, draws, "triton" if route == "triton" else "reference")
+    features, labels = torch.randn(5, width, device=DEVICE), torch.randint(7, (5,), device=DEVICE)
+    keys = {"seed": torch.tensor(9), "positions": torch.arange(5, device=DEVICE) * 7}
+    target, upstream = torch.randn(5, 7, device=DEVICE).softmax(1), torch.rand(5, device=DEVICE)
+
+    def loss(logits):
+        return -(target[:, None] * logits.log_softmax(2)).sum(2)
+
+    def rows():
+        given = {"distribution": target} if fused else {"loss": loss}
+        return augment.augmented_losses(head(features), head.weight, labels, **keys, **given)
+
+    torch.compiler.reset()
+    ours = (torch.compile(rows, fullgraph=True, backend="eager") if route == "compiled" else rows)()
+    direct = loss(head(augment.augmented_features(features, labels, **keys))).mean(1)
+    leaves = [*head.parameters(), augment.projection]
+    torch.testing.assert_close(*((one, torch.autograd.grad(one, leaves, upstream)) for one in (ours, direct)))
+
+
+def test_training_through_triton_ends_at_the_reference_weights():
     ends = []
     for backend in ("triton", "reference"):
         augment, head = parts(5, 12, 7, 4, backend)
@@ -80,8 +101,10 @@ def test_training_through_triton_ends_at_the_reference_weights(kind):
         for step in range(12):
             inputs, labels = torch.randn(8, 6).to(DEVICE), torch.randint(5, (8,)).to(DEVICE)
             keys = {"seed": torch.tensor(1), "positions": torch.arange(8, device=DEVICE) + 8 * step}
-            logits, criterion = head(backbone(inputs).relu()), Criterion(kind, 0.1)
-            augment.augmented_losses(logits, head.weight, Target(labels), criterion, **keys).mean().backward()
+            logits, target = head(backbone(inputs).relu()), 0.02 + 0.9 * torch.eye(5, device=DEVICE)[labels]
+            augment.augmented_losses(
+                logits, head.weight, labels, **keys, distribution=target
+            ).mean().backward()
             optimizer.step()
             optimizer.zero_grad()
         assert (augment.projection - start).abs().max() > 0.05

@@ -2,9 +2,8 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
-from tdma_scale.kernels.cpu.head import losses_and_hits
-from tdma_scale.kernels.cpu.linear import linear, suits_one_dnn
 from tdma_scale.methods.mixing import Mixer
 from tdma_scale.model.augment import TextAugment
 from tdma_scale.model.encoding import encode
@@ -28,19 +27,22 @@ class HeadLoss(nn.Module):
     def forward(self, features: Tensor, target: Target, seed: Tensor, positions: Tensor) -> Tensor:
         weight, bias = self.head.linear()
         bias = bias + self.logit_offset
-        one_label = self.augment is None and target.partners is None
-        if one_label and suits_one_dnn(features, weight) and self.criterion == Criterion():
-            clean, top = losses_and_hits(features, weight, bias, target.labels)
-        else:
-            logits = linear(features, weight, bias)
-            clean = self.criterion(logits, target)
-            # On a CPU, argmax takes ten times as long.
-            top = logits.detach().gather(1, target.labels[:, None])[:, 0] == logits.detach().amax(1)
+        logits = linear(features, weight, bias)
+        clean = self.criterion(logits, target)
+        # On a CPU, argmax takes ten times as long.
+        top = logits.detach().gather(1, target.labels[:, None])[:, 0] == logits.detach().amax(1)
         hits = 100.0 * top
         if self.augment is None:
             return torch.stack([clean, clean, torch.zeros_like(clean), hits])
+        fused = self.criterion.kind == "cross_entropy"
         augmented = self.augment.augmented_losses(
-            logits, weight, target, self.criterion, seed=seed, positions=positions
+            logits,
+            weight,
+            target.labels,
+            seed=seed,
+            positions=positions,
+            distribution=self.criterion.distribution(target, logits) if fused else None,
+            loss=None if fused else lambda more: self.criterion(more, target),
         )
         return torch.stack([self.scale * (clean + augmented), clean, augmented, hits])
 
