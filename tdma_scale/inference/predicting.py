@@ -11,8 +11,6 @@ from torch import Tensor
 
 from tdma_scale.data.transforms import eval_pixels, normalize
 from tdma_scale.distributed.devices import device_batch
-from tdma_scale.inference.freezing import frozen
-from tdma_scale.inference.products import fast_inference
 from tdma_scale.inference.reader import MOST_ROWS
 from tdma_scale.model.classifier import Classifier
 from tdma_scale.shards.images import UnreadableImage
@@ -43,10 +41,10 @@ def predict(
 ) -> Iterator[list[Prediction]]:
     """Predictions in batches, in the order of `files`. An unreadable file goes into `problems` instead."""
     config = model.config
-    network = frozen(model, config.preprocessing.image_size, device)
+    network = model.to(device).eval()
     for batch in _decoded(model, files, device, problems):
         images = normalize(torch.stack(list(batch.values())).to(device), config.preprocessing)
-        with fast_inference(device):
+        with torch.no_grad():
             scores, labels = network(images).softmax(1).topk(min(top, len(config.classes)))
         yield [
             Prediction(path, [config.classes[label].id for label in row], [round(one, 6) for one in chances])

@@ -17,9 +17,7 @@ from tdma_scale.data.transforms import ImageAugment, Preprocessing
 from tdma_scale.distributed.devices import device_batch
 from tdma_scale.distributed.processes import Processes
 from tdma_scale.errors import Diverged, UserError
-from tdma_scale.inference.freezing import frozen
 from tdma_scale.inference.kept_features import features_path, read_features, write_features
-from tdma_scale.inference.products import fast_inference
 from tdma_scale.model.classifier import Classifier
 from tdma_scale.model.encoding import encode
 from tdma_scale.results.metrics import Predictions
@@ -66,7 +64,7 @@ class Reader:
         first, last = (count * rank // processes.world for rank in (processes.rank, processes.rank + 1))
         own = np.arange(len(samples))[first * size : last * size]
         augment, seed = views or (None, 0)
-        network = frozen(network, preprocessing.image_size, processes.device, dtype)
+        network.to(processes.device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
         batches = read_batches(
             self.dataset,
             split,
@@ -81,7 +79,7 @@ class Reader:
         )
         with progress_bar(processes.is_main) as bar:
             for number, batch in enumerate(bar.track(batches, last - first, description=description), first):
-                with fast_inference(processes.device):
+                with torch.no_grad():
                     output = encode(network, batch.images, dtype)
                 yield slice(number * size, number * size + len(output)), batch, output
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from tdma_scale.errors import UserError
-from tdma_scale.inference.products import fast_inference
 
 
 class TextEncoder(ABC):
@@ -46,7 +45,7 @@ class TextEncoder(ABC):
     def encode(self, prompts: Sequence[str]) -> Tensor:
         """[prompts, text_dim] in float32 on the CPU, not normalised."""
         tokens = self.checked_tokens(prompts)
-        with torch.autocast(self.device.type, enabled=False), fast_inference(self.device):
+        with torch.autocast(self.device.type, enabled=False), torch.no_grad():
             return self._embed(prompts, tokens).cpu()
 
     def _run_unpadded(self, model: Callable[[Tensor], Tensor], tokens: list[list[int]]) -> Tensor:
