@@ -54,7 +54,7 @@ def read_cifar(
             )
         names_key, labels_key, splits = _LAYOUTS[meta]
         names = [_text(name) for name in stored[meta][names_key]]
-        found = Source({}, {str(number): name for number, name in enumerate(names)})
+        found = Source({}, {str(number): name for number, name in enumerate(names)}, thinned=True)
         for name, batches in choose_split(splits, split, source).items():
             pixels = np.concatenate([np.frombuffer(stored[batch]["data"].raw, np.uint8) for batch in batches])
             labels = np.concatenate([np.array(stored[batch][labels_key], np.int64) for batch in batches])

@@ -6,6 +6,7 @@ from typing import BinaryIO
 
 from tdma_scale.errors import DatasetError, UserError
 from tdma_scale.shards.images import IMAGE_SUFFIXES
+from tdma_scale.shards.sources.cifar import is_cifar, read_cifar
 from tdma_scale.shards.sources.folders import read_folders
 from tdma_scale.shards.sources.parquet import find_parquet, read_parquet
 from tdma_scale.shards.sources.samples import Source
@@ -22,13 +23,21 @@ class SourceOptions:
     label_column: str | None = None
 
 
-def read_source(source: Path, spool: BinaryIO, options: SourceOptions) -> Source:
+def read_source(
+    source: Path,
+    spool: BinaryIO,
+    options: SourceOptions,
+    imbalance_factor: float | None = None,
+    seed: int = 0,
+) -> Source:
     split, list_file = options.split, options.list_file
     path_column, label_column = options.path_column, options.label_column
     if list_file is not None:
         if not source.is_dir():
             raise DatasetError(f"With --list, the source is the folder of the images. {source} is a file.")
         return read_table(list_file, source, split, path_column, label_column)
+    if is_cifar(source):
+        return read_cifar(source, spool, split, imbalance_factor, seed)
     if files := find_parquet(source):
         return read_parquet(source, files, spool, split, path_column, label_column)
     if source.is_dir():

@@ -70,6 +70,7 @@ class Source:
     number_names: dict[str, str] | None = None
     unusable: dict[str, dict[str, str]] = field(default_factory=dict)  # by split, origin: why
     remarks: list[str] = field(default_factory=list)  # what was left out or noticed, for the user
+    thinned: bool = False  # whether --imbalance-factor has been applied, as it is to CIFAR
 
 
 def class_identity(name: str) -> str:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from tdma_scale.errors import DatasetError, UserError
 from tdma_scale.shards.format.manifest import Manifest, Split
 from tdma_scale.shards.images import UnreadableImage
-from tdma_scale.shards.sources.cifar import is_cifar, read_cifar
 from tdma_scale.shards.sources.classes import Classes, settle_classes
 from tdma_scale.shards.sources.reading import SourceOptions, read_source
 from tdma_scale.shards.sources.samples import TRAIN, VAL, Sample, Source, check_split_name, refuse_unusable
@@ -55,11 +54,8 @@ def shard_dataset(
     pool = Workers(workers, progress)
     with staging(dataset) as stage:
         with (stage.folder / "spool").open("wb") as spool:
-            if list_file is None and is_cifar(source):
-                found, factor = read_cifar(source, spool, split, imbalance_factor, seed), None
-            else:
-                found = read_source(source, spool, options)
-                factor = imbalance_factor
+            found = read_source(source, spool, options, imbalance_factor, seed)
+        factor = None if found.thinned else imbalance_factor
         for line in found.remarks:
             remark(line)
         _check_splits(found, imbalance_factor, holdout)

@@ -43,11 +43,13 @@ def shard(
     workers: WorkerCount = None,
 ) -> None:
     """Check labelled images and write them as WebDataset shards."""
-    from tdma_scale.cli.dataset_tables import print_splits
+    from tdma_scale.cli.dataset_tables import print_classes, print_splits
+    from tdma_scale.results.escaping import printable
     from tdma_scale.shards.write.sharding import shard_dataset
-    from tdma_scale.terminal import progress_bar
+    from tdma_scale.terminal import progress_bar, remarks
 
     size = None if shard_size is None else parse_size(shard_size, "--shard-size")
+    noticed: list[str] = []
     with progress_bar() as progress:
         manifest = shard_dataset(
             source,
@@ -65,5 +67,9 @@ def shard(
             skip_unreadable=skip_unreadable,
             workers=workers,
             progress=progress,
+            remark=noticed.append,
         )
     print_splits(str(dataset), manifest)
+    print_classes(manifest)
+    for line in "\n".join(noticed).splitlines():
+        remarks.print(printable(line))
