@@ -37,13 +37,14 @@ def make_loader(
     std: Sequence[float] = IMAGENET_STD,
     crop_fraction: float | None = None,
     interpolation: str = "bilinear",
+    fit: str = "crop",
     device: torch.device | str = "cpu",
 ) -> "Loader":
     """Batches of (images, labels), normalised and ready for a model. Each pass over it is a new epoch.
 
-    The train split is shuffled, with a random resized crop and a flip. Another split comes in order, cropped
-    at the centre. Under `torch.distributed` each rank gets its own part, in batches of `batch_size`.
-    `epochs` is needed by the progressive sampler only.
+    The train split is shuffled, with a random resized crop and a flip. Another split comes in order, made
+    square by `fit`: "crop", "squash" or "pad". Under `torch.distributed` each rank gets its own part, in
+    batches of `batch_size`. `epochs` is needed by the progressive sampler only.
     """
     if batch_size < 1:
         raise UserError(f"batch_size must be at least 1, not {batch_size}.")
@@ -52,7 +53,9 @@ def make_loader(
     opened = dataset if isinstance(dataset, Dataset) else open_dataset(dataset)
     if crop_fraction is None:
         crop_fraction = opened.manifest.split(split).crop_fraction(image_size, Preprocessing.crop_fraction)
-    preprocessing = Preprocessing(image_size, tuple(mean), tuple(std), crop_fraction, interpolation)
+    preprocessing = Preprocessing(
+        image_size, tuple(mean), tuple(std), crop_fraction, interpolation, fit, opened.manifest.window
+    )
     if split == "train":
         sampler, augment = sampler or "instance", augment or ImageAugment()
     views = Views(preprocessing, augment, seed, split) if augment else None

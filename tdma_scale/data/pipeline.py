@@ -1,7 +1,7 @@
 """Rows of the plan to batches on the device: read, decode in threads, copy, finish."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -15,16 +15,20 @@ from numpy.typing import NDArray
 from tdma_scale.data.augment.finish import eval_crops, finish, training_crops
 from tdma_scale.data.augment.pixel_ops import send
 from tdma_scale.data.augment.views import Views
+from tdma_scale.data.budget import Budget, runs_within
 from tdma_scale.data.buffers import empty
-from tdma_scale.data.decode import Pixels, crop_views, crop_views_on_device, stacked_pixels
-from tdma_scale.data.transforms import Preprocessing, eval_pixels, normalize
+from tdma_scale.data.decode import crop_views, stacked_pixels
+from tdma_scale.data.device_decode import Prepared, crop_views_on_device, prepare, require_decoder
+from tdma_scale.data.preprocessing import Pixels, Preprocessing, model_pixels
+from tdma_scale.data.transforms import normalize
 from tdma_scale.shards.dataset import Dataset
 from tdma_scale.shards.read.reader import Reader
 from tdma_scale.shards.sampling.plan import Rows
 
 SMALL_SIDE = 64  # Images of one shape up to this are cropped in batches, on the device.
 HELD_BYTES = 1 << 30  # A split of them up to this size stays there, decoded.
-TASK_ROWS = 32
+TASK_ROWS, TASK_BYTES = 32, 16 << 20
+READ_BYTES = 256 << 20  # of files, in all workers together
 BATCHES_AHEAD = 2
 # Held images are decoded many batches at a time, because PyTorch's idle threads spin on the cores for some
 # milliseconds after each operation. Much of that decoding holds the GIL, so few threads help.
@@ -66,11 +70,18 @@ class Pipeline:
         if self.device.type == "cpu":
             self.device = torch.device("cpu")  # Accelerate says cpu:0
         stored, size = dataset.manifest.split(split), preprocessing.image_size
-        self._small = stored.image_shape is not None and max(stored.image_shape) <= SMALL_SIDE
-        self._shape = (*stored.image_shape, 3) if self._small and stored.image_shape else (size, size, 3)
+        self._small = stored.fits(SMALL_SIDE)
+        shape = stored.image_shape if self._small and stored.image_shape else [size, size]
+        if preprocessing.fit != "crop":  # Pillow fits each as it is decoded, exactly as for `predict`.
+            self._small &= size <= SMALL_SIDE and (views is None or views.whole)
+            shape = [size, size]
+        self._shape = (*shape, 3)
         fits = stored.samples * int(np.prod(self._shape)) <= HELD_BYTES
         self._held = self._small and fits and dataset.window(split) is None
         self._decode_on_device = decode_on_device and not self._small and views is not None
+        if self._decode_on_device:
+            require_decoder(self.device)
+        self._reading = Budget(READ_BYTES)
 
     def load(self, plan: Iterable[Rows]) -> Generator[tuple[Rows, Batch], None, None]:
         labels = self._dataset.index(self._split).label
@@ -87,7 +98,8 @@ class Pipeline:
 
     def _from_device(self, plan: Iterable[Rows]) -> Generator[tuple[Rows, torch.Tensor], None, None]:
         """Each image is decoded when it is first needed, and then kept for as long as the dataset is."""
-        splits, key = _HELD.setdefault(self._dataset, {}), (self._split, self.device)
+        form = self._preprocessing.window if self._preprocessing.fit == "crop" else self._preprocessing
+        splits, key = _HELD.setdefault(self._dataset, {}), (self._split, self.device, form)
         if key not in splits:
             count = len(self._dataset.index(self._split))
             with torch.inference_mode(False):  # or training could not add to what evaluation began
@@ -106,10 +118,16 @@ class Pipeline:
                 for rows in burst:
                     yield rows, pixels.index_select(0, send(rows.samples, torch.int64, self.device))
 
+    def _stacked(self, files: list[bytes]) -> Pixels:
+        """Small images that are to be cropped stay as stored. All others are as evaluation sees them."""
+        if self._small and self._preprocessing.fit == "crop":
+            return stacked_pixels(files, self._preprocessing.window)
+        return np.stack([model_pixels(data, self._preprocessing) for data in files])
+
     def _decode_together(self, files: list[bytes]) -> Pixels:
         parts = [files[start : start + BURST_TASK_ROWS] for start in range(0, len(files), BURST_TASK_ROWS)]
         with ThreadPoolExecutor(min(max(self._workers, 1), BURST_THREADS), "tdma-decode") as pool:
-            return np.concatenate(list(pool.map(stacked_pixels, parts)))
+            return np.concatenate(list(pool.map(self._stacked, parts)))
 
     def _from_workers(self, plan: Iterable[Rows]) -> Generator[tuple[Rows, torch.Tensor], None, None]:
         """Every call to CUDA is made here, in the caller's thread, so none can break into a graph capture."""
@@ -118,9 +136,9 @@ class Pipeline:
         reader = self._dataset.reader(self._split)
         try:
             for job in self._ahead(iter(plan), lambda rows: self._submit(rows, reader, pool), reader):
-                files = [data for task in job.tasks for data in task.result()]
+                ready = [item for task in job.tasks for item in task.result()]
                 if self._decode_on_device and self._views:
-                    yield job.rows, crop_views_on_device(files, job.rows.positions, self._views, self.device)
+                    yield job.rows, crop_views_on_device(ready, job.rows.positions, self._views, self.device)
                 else:
                     yield job.rows, _copy(job.pixels, self.device, copies)
         finally:
@@ -157,21 +175,22 @@ class Pipeline:
             pixels = torch.empty(shape, dtype=torch.uint8, pin_memory=True)
         else:
             pixels = empty(shape, torch.uint8, torch.device("cpu"))
-        parts = [slice(start, start + TASK_ROWS) for start in range(0, len(rows.samples), TASK_ROWS)]
-        out = pixels.numpy()
+        # A row counts for its share of a task at least, so that no task has more than TASK_ROWS.
+        sizes = self._dataset.index(self._split).size[rows.samples].clip(min=TASK_BYTES // TASK_ROWS)
+        parts, out = runs_within(sizes.tolist(), TASK_BYTES), pixels.numpy()
         return _Job(rows, pixels, [pool.submit(self._work, reader, rows, part, out[part]) for part in parts])
 
-    def _work(self, reader: Reader, rows: Rows, part: slice, out: Pixels) -> list[bytes]:
-        """Fill `out`, or else return the files for the device to decode."""
-        files = reader.read(rows.samples[part], rows.awaited)
-        if self._decode_on_device:
-            return files
-        if self._small:
-            out[:] = stacked_pixels(files)
-        elif self._views is None:
-            out[:] = [eval_pixels(data, self._preprocessing).permute(1, 2, 0).numpy() for data in files]
-        else:
-            crop_views(files, rows.positions[part], self._views, out)
+    def _work(self, reader: Reader, rows: Rows, part: slice, out: Pixels) -> list[Prepared]:
+        """Fill `out`, or else return what the device is to finish."""
+        samples, positions = rows.samples[part], rows.positions[part]
+        with self._reading.room_for(int(self._dataset.index(self._split).size[samples].sum())):
+            files = reader.read(samples, rows.awaited)
+            if self._small or self._views is None:
+                out[:] = self._stacked(files)
+            elif self._decode_on_device:
+                return prepare(files, positions, self._views)
+            else:
+                crop_views(files, positions, self._views, out)
         return []
 
 
@@ -179,10 +198,10 @@ class Pipeline:
 class _Job:
     rows: Rows
     pixels: torch.Tensor
-    tasks: list[Future[list[bytes]]]
+    tasks: list[Future[list[Prepared]]]
 
 
-_HELD: WeakKeyDictionary[Dataset, dict[tuple[str, torch.device], tuple[torch.Tensor, NDArray[np.bool_]]]]
+_HELD: WeakKeyDictionary[Dataset, dict[Hashable, tuple[torch.Tensor, NDArray[np.bool_]]]]
 _HELD = WeakKeyDictionary()
 
 

@@ -15,6 +15,7 @@ from tdma_scale.shards.images import Window, opened, upright_rgb
 Pixels = NDArray[np.uint8]  # [height, width, 3], or a batch of such
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+JPEG_FORMATS = ("JPEG", "MPO")  # Pillow calls many a camera's JPEG an MPO
 FITS = ("crop", "squash", "pad")
 OVERSAMPLING = 2  # A JPEG decoded at a reduced scale keeps this many times the pixels needed, each way.
 EXACT_CROP_PIXELS = 16_000_000  # Up to here a centre crop is the benchmarks' own, which decode at full scale.
@@ -67,7 +68,7 @@ class Preprocessing:
         return height, width, round((height - size) / 2), round((width - size) / 2)
 
     def reduction(self, height: int, width: int) -> int:
-        """By how much a JPEG of this shape is shrunk as it is decoded: 1, 2, 4 or 8."""
+        """By how much an image of this shape may be shrunk as it is decoded: 1, 2, 4 or 8."""
         if self.fit == "crop" and height * width <= EXACT_CROP_PIXELS:
             return 1
         new_height, new_width, _, _ = self.layout(height, width)
@@ -92,9 +93,11 @@ def model_pixels(source: bytes | Image.Image, preprocessing: Preprocessing) -> P
 @contextmanager
 def decoded(image: Image.Image, reduction: int, window: Window | None) -> Iterator[Image.Image]:
     """Yield a newly opened image upright and in RGB, shrunk by `reduction` if it is a JPEG. Then free it."""
-    if reduction > 1 and image.format in ("JPEG", "MPO"):  # HEIC's draft would be its thumbnail
+    stored = image.width * image.height
+    if reduction > 1 and image.format in JPEG_FORMATS:  # HEIC's draft would be its thumbnail
         image.draft(None, (image.width // reduction, image.height // reduction))
-    with DECODING.room_for(image.width * image.height):
+    # A progressive JPEG's decoder holds all of it, whatever the scale.
+    with DECODING.room_for(stored if "progressive" in image.info else image.width * image.height):
         picture = upright_rgb(image, window)
         try:
             yield picture

@@ -13,7 +13,7 @@ __all__ = ["IMAGENET_MEAN", "IMAGENET_STD", "ImageAugment", "Preprocessing", "ev
 
 @dataclass(frozen=True)
 class ImageAugment:
-    """Applied in the order of the fields. "padded" and "none" start from evaluation's crop."""
+    """Applied in the order of the fields. "padded" and "none" start from what evaluation sees."""
 
     crop: str = "resized"  # "resized", "padded" or "none"
     min_area: float = 0.08  # the least share of the image that a resized crop shows

@@ -15,7 +15,8 @@ from tdma_scale.data import pipeline
 from tdma_scale.data.augment.finish import finish, training_crops
 from tdma_scale.data.augment.trivial_augment import trivial_augment
 from tdma_scale.data.augment.views import Views
-from tdma_scale.data.decode import crop_views, crop_views_on_device, plain_jpeg, stacked_pixels
+from tdma_scale.data.decode import crop_views, plain_jpeg, stacked_pixels
+from tdma_scale.data.device_decode import crop_views_on_device, prepare
 from tdma_scale.data.transforms import IMAGENET_MEAN, IMAGENET_STD, ImageAugment, Preprocessing
 from tdma_scale.shards.dataset import open_dataset
 from tdma_scale.shards.images import open_upright_rgb
@@ -96,7 +97,16 @@ def test_training_crops_show_what_pillow_would(real, on_device, request):
         files = [path.read_bytes() for path in sorted(photos)[:60]]
     views, out = Views(RAW, ImageAugment(), 0, "s"), np.zeros((len(files), 32, 32, 3), np.uint8)
     if on_device:
-        out = crop_views_on_device(files, np.arange(len(files)), views, torch.device(DEVICE)).cpu().numpy()
+        out = (
+            crop_views_on_device(
+                prepare(files, np.arange(len(files)), views),
+                np.arange(len(files)),
+                views,
+                torch.device(DEVICE),
+            )
+            .cpu()
+            .numpy()
+        )
     else:
         crop_views(files, np.arange(len(files)), views, out)
     # A decoder's reduced scale moves a box by under one output pixel, so blocks of pixels are compared.
@@ -137,7 +147,9 @@ def test_thumbnails_decoded_together_are_each_what_pillow_shows(size):
         *ordinary_files(size).values(),
     ]
     for files in [plain, *([plain[0], other, plain[1]] for other in unusual)]:
-        assert np.array_equal(stacked_pixels(files), np.stack([open_upright_rgb(data) for data in files]))
+        assert np.array_equal(
+            stacked_pixels(files, None), np.stack([open_upright_rgb(data) for data in files])
+        )
 
 
 def test_how_far_decoding_looks_ahead_changes_no_batch(dataset, monkeypatch):

@@ -14,7 +14,7 @@ from tdma_scale.data.transforms import Preprocessing, as_float, normalize_
 
 
 def eval_crops(pixels: torch.Tensor, preprocessing: Preprocessing) -> torch.Tensor:
-    """`eval_pixels` for a batch of whole images."""
+    """`model_pixels` for a batch of whole images."""
     size, (height, width) = preprocessing.image_size, pixels.shape[1:3]
     new_height, new_width, top, left = preprocessing.layout(height, width)
     if (new_height, new_width) == (height, width):

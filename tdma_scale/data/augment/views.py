@@ -21,12 +21,37 @@ class Views:
     seed: int
     stage: str
 
+    @property
+    def whole(self) -> bool:
+        """Whether each view starts from the whole picture, exactly as evaluation sees it."""
+        return self.preprocessing.fit != "crop" and self.augment.crop != "resized"
+
+    def layout(self, height: int, width: int) -> tuple[int, int, int, int]:
+        """As `Preprocessing.layout`, for a box. That is cut no further: it fills the square or is padded."""
+        size = self.preprocessing.image_size
+        return (
+            self.preprocessing.layout(height, width)
+            if self.preprocessing.fit == "pad"
+            else (size, size, 0, 0)
+        )
+
     def boxes(self, positions: Positions, shapes: NDArray[np.int64]) -> NDArray[np.int64]:
         """Top, left, height and width of each crop, for images whose heights and widths are `shapes`."""
+        if self.whole:
+            return np.concatenate([np.zeros_like(shapes), shapes], 1)
         if self.augment.crop != "resized":
             side = np.rint(shapes.min(1, keepdims=True) * self.preprocessing.crop_fraction).astype(np.int64)
             sides = np.maximum(side, 1).repeat(2, 1)
             return np.concatenate([(shapes - sides) // 2, sides], 1)
+        if self.preprocessing.fit == "crop":
+            return self._resized_boxes(positions, shapes)
+        # Drawn as on a square, since no box of nearly equal sides is much of a long picture.
+        squares = shapes.max(1, keepdims=True).repeat(2, 1)
+        corner, sides = np.hsplit(self._resized_boxes(positions, squares), 2)
+        start, end = corner * shapes // squares, -(-(corner + sides) * shapes // squares)
+        return np.concatenate([start, end - start], 1)
+
+    def _resized_boxes(self, positions: Positions, shapes: NDArray[np.int64]) -> NDArray[np.int64]:
         # The Inception crop: the first of ten tries that fits, else the centre at the nearest aspect allowed.
         chances = self._uniform("crop", positions, 2 * CROP_TRIES + 2)
         least = self.augment.min_area
