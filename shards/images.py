@@ -1,24 +1,39 @@
 """Which files are images, and what their pixels are: one answer for sharding, training and predicting."""
 
 import io
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from tdma_scale.errors import DatasetError
+from tdma_scale.shards.deep_images import (
+    TIFF_MAGIC,
+    DeepPixels,
+    deep_pixels,
+    is_deep,
+    keep_file,
+    kept_file,
+    needs_file,
+    tiff_stand_in,
+    windowed,
+)
+from tdma_scale.shards.deep_images import Window as Window
 
-Window = tuple[float, float]  # the values of black and white in images deeper than 8 bits
 MAX_PIXELS = 250_000_000
-# Only these decoders ever see a file. Some of Pillow's others start outside programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
+# Only these of Pillow's decoders ever see a file. Some of its others start outside programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
 # Formats that we cannot decode are here too, so that such a photo is reported and never passed over.
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"),
-    *(".heic", ".heif", ".avif", ".jxl", ".jp2"),
+    *(".heic", ".heif", ".hif", ".avif", ".jxl", ".jp2"),
 )
+_PNG_MAGIC = b"\x89PNG"
+_HEIF_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1")  # from the fifth byte
+_LARGE_AVIF = 40_000_000  # pixels; Pillow's default limit for this format is a little higher
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -28,13 +43,7 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-
-# Pillow refuses at twice its own limit, which by default shuts out a phone's 200-megapixel photos.
-if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2)
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-# Remarks on broken EXIF, which name no file and change no pixel.
-warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Jpeg)ImagePlugin")
+_raising_limits = threading.RLock()
 
 
 class UnreadableImage(DatasetError):
@@ -42,7 +51,11 @@ class UnreadableImage(DatasetError):
 
 
 def open_upright_rgb(data: bytes, window: Window | None = None) -> Image.Image:
-    """Decode an image as a viewer shows it: upright, 8-bit RGB, and on white where it is transparent."""
+    """Decode an image as a viewer shows it: upright, 8-bit RGB, and on white where it is transparent.
+
+    `window` gives the values of black and white in an image of more than 8 bits. Without one they are
+    0 and 65,535, or 0 and 1 for floats.
+    """
     with opened(data) as image:
         return upright_rgb(image, window)
 
@@ -50,28 +63,48 @@ def open_upright_rgb(data: bytes, window: Window | None = None) -> Image.Image:
 @contextmanager
 def opened(data: bytes) -> Iterator[Image.Image]:
     """Yield the image with only its header read. A failure to decode it in the block is `UnreadableImage`."""
-    too_large = f"more than the limit of {MAX_PIXELS:,} pixels"
     try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise UnreadableImage(too_large)
-        yield image
+        with ExitStack() as limits:
+            try:
+                image = _open(data)
+            except (Image.DecompressionBombError, Image.DecompressionBombWarning, ValueError):
+                limits.enter_context(_raised_limits())
+                image = _open(data)
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            if _limited_while_loading(image, data):
+                limits.enter_context(_raised_limits())
+            yield image
     except (UnreadableImage, MemoryError):
         raise
-    except Image.DecompressionBombError:
-        raise UnreadableImage(too_large) from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise UnreadableImage(f"more than the limit of {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
-        unknown = "not a JPEG, PNG, WebP, BMP, TIFF, GIF or PPM image"
+        unknown = "not a JPEG, PNG, WebP, HEIC, AVIF, BMP, GIF or PPM image, or a grey or colour TIFF"
         raise UnreadableImage(unknown if data else "an empty file") from None
-    except Exception as error:  # Pillow's parsers raise many kinds on damaged bytes.
-        raise UnreadableImage(f"damaged or cut short ({error})") from error
+    except ImportError as error:
+        raise UnreadableImage(f"its decoder is not installed ({error})") from error
+    except Exception as error:  # Parsers raise many kinds on damaged bytes.
+        raise UnreadableImage(f"damaged or cut short ({str(error).strip()})") from error
 
 
 def upright_rgb(image: Image.Image, window: Window | None = None) -> Image.Image:
-    image.load()  # First, since a PNG's EXIF may follow its pixels and a TIFF turns itself as it loads.
+    """`open_upright_rgb` for an image that is open already."""
+    if window is not None and kept_file(image) is None and needs_file(image):
+        file = image.fp  # type: ignore[attr-defined]
+        file.seek(0)
+        return open_upright_rgb(file.read(), window)
+    if window is not None and is_deep(image):
+        levels = windowed(deep_pixels(image), window)
+    elif image.mode.startswith(("I", "F")):
+        levels = _without_window(image)
+    else:
+        image.load()
+        levels = image
+    # After decoding, since a PNG's EXIF may follow its pixels and a TIFF turns itself as it loads.
     turn = _UPRIGHT.get(orientation(image))
-    image = _rgb(image)
-    return image if turn is None else image.transpose(turn)
+    levels = _rgb(levels)
+    return levels if turn is None else levels.transpose(turn)
 
 
 def orientation(image: Image.Image) -> int:
@@ -83,29 +116,80 @@ def orientation(image: Image.Image) -> int:
         return 1
 
 
+def is_image(path: str) -> bool:
+    """Whether a file starts as an image does."""
+    try:
+        with open(path, "rb") as file:  # noqa: PTH123
+            start = file.read(12)
+        if start.startswith(_PNG_MAGIC) or start.startswith(_HEIF_BRANDS, 4):
+            return True
+        with Image.open(path, formats=FORMATS):
+            return True
+    except Exception as error:
+        return isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning)
+
+
+@contextmanager
+def quiet_decoders() -> Iterator[None]:
+    """Hide Pillow's remarks on broken EXIF and large images, which name no file and change no pixel."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+        warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Jpeg)ImagePlugin")
+        yield
+
+
+def _open(data: bytes) -> Image.Image:
+    if data.startswith(_HEIF_BRANDS, 4) and b"avif" not in data[: int.from_bytes(data[:4])]:
+        from pillow_heif import HeifImageFile  # used unregistered, which leaves Pillow as it was
+
+        return HeifImageFile(io.BytesIO(data))
+    try:
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+    except UnidentifiedImageError:
+        if data.startswith(TIFF_MAGIC) and (stand_in := tiff_stand_in(data, MAX_PIXELS)) is not None:
+            return stand_in
+        raise
+    return keep_file(image, data) if needs_file(image) else image
+
+
+@contextmanager
+def _raised_limits() -> Iterator[None]:
+    """Pillow's limits shut out a 200-megapixel photo, and a PNG with a megabyte of profile or text.
+
+    They belong to the whole program, so they are raised only while such a file is decoded.
+    """
+    with _raising_limits:
+        before = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
+        # Twice ours, because AVIF is allowed half.
+        Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = 2 * MAX_PIXELS, PngImagePlugin.MAX_TEXT_MEMORY
+        try:
+            yield
+        finally:
+            Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = before
+
+
+def _limited_while_loading(image: Image.Image, data: bytes) -> bool:
+    if image.format == "PNG":  # Text may follow the pixels.
+        pixels = data.find(b"IDAT")
+        return data.find(b"zTXt", pixels) > 0 or data.find(b"iTXt", pixels) > 0
+    return image.format == "AVIF" and image.width * image.height > _LARGE_AVIF
+
+
 def _rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        image = _eight_bit(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Scale deep grey values down, where Pillow's own conversion would clip them to white."""
-    values = np.asarray(image)
-    white = 1 if image.mode == "F" else 65535
+def _without_window(image: Image.Image) -> Image.Image:
+    """Scale deep values down without a window, where Pillow's own conversion would clip them to white."""
+    pixels = deep_pixels(image) if image.format is None else DeepPixels(np.asarray(image)[..., None])
+    values = pixels.values
+    white = 1 if values.dtype.kind == "f" else 65535
     if not (values.min() >= 0 and values.max() <= white):
         raise UnreadableImage(
-            f"its values run from {values.min():g} to {values.max():g}, so black and white are unknown; "
-            "save it with 8 or 16 bits"
+            f"its values run from {values.min():g} to {values.max():g}, and this dataset or model has no "
+            "window that says which are black and white; save it with 8 or 16 bits"
         )
-    return Image.fromarray((np.rint(values * 255) if image.mode == "F" else values >> 8).astype(np.uint8))
-
-
-def is_image(path: str) -> bool:
-    try:
-        with Image.open(path, formats=FORMATS):
-            return True
-    except Exception as error:
-        return isinstance(error, Image.DecompressionBombError)
+    levels = np.rint(values * 255) if white == 1 else values >> 8
+    return windowed(pixels._replace(values=levels), (0, 255))

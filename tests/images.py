@@ -3,6 +3,8 @@
 import io
 
 import numpy as np
+import pillow_heif
+import tifffile
 from PIL import Image
 
 
@@ -15,6 +17,18 @@ def picture(seed, size=(40, 30)):
 def encoded(image, kind="PNG", **options):
     data = io.BytesIO()
     image.save(data, kind, **options)
+    return data.getvalue()
+
+
+def tiff(values, **options):
+    data = io.BytesIO()
+    tifffile.imwrite(data, values, **options)
+    return data.getvalue()
+
+
+def heic(image, **options):
+    data = io.BytesIO()
+    pillow_heif.from_pillow(image).save(data, quality=95, **options)
     return data.getvalue()
 
 

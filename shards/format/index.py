@@ -15,7 +15,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from tdma_scale.files import ordinary_mode
-from tdma_scale.shards.format.manifest import FORMAT, VERSION
+from tdma_scale.shards.format.manifest import FORMAT
 
 _DTYPES = {"I32": "<i4", "I64": "<i8", "U32": "<u4"}
 
@@ -49,7 +49,7 @@ def save_index(path: Path, index: Index, origins: Origins) -> None:
     columns |= {"path": np.frombuffer(paths, np.uint8), "digest": origins.digests}
     # One key, because safetensors orders several at random and equal datasets should have equal checksums.
     with ordinary_mode(path):
-        save_file(columns, path, metadata={"format": f"{FORMAT}.index/{VERSION}"})
+        save_file(columns, path, metadata={"format": f"{FORMAT}.index/1"})
 
 
 def load_index(path: Path) -> Index:

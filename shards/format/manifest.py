@@ -1,13 +1,15 @@
 """`manifest.json`: a dataset's classes, splits and files."""
 
 import json
+import math
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 
 from tdma_scale.errors import DatasetError
 
 MANIFEST_NAME = "manifest.json"
 FORMAT = "tdma_scale.dataset"
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,9 @@ class Manifest:
         return self.splits[name]
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1) + "\n"
+        # A reader of version 1 would pass over the window, and is right about everything else.
+        version = 1 if self.window is None else VERSION
+        return json.dumps({"format": FORMAT, "version": version, **asdict(self)}, indent=1) + "\n"
 
     @classmethod
     def from_json(cls, data: bytes, where: str) -> "Manifest":
@@ -79,8 +83,33 @@ class Manifest:
                 for name, split in stored["splits"].items()
             }
             classes = [ClassName(**name) for name in stored["classes"]]
-            return cls(classes, splits, stored.get("label_numbers", {}))
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+            window = None if stored.get("window") is None else _window(*stored["window"])
+            manifest = cls(classes, splits, stored.get("label_numbers", {}), window)
+            fault = manifest._fault()
+        except DatasetError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DatasetError(
                 f"{where} is damaged or is not a tdma_scale manifest ({error!r}). Shard the images again."
             ) from error
+        if fault:
+            raise DatasetError(f"{where} is damaged: {fault}. Restore it, or shard the images again.")
+        return manifest
+
+    def _fault(self) -> str | None:
+        """A label is a position in the list of classes, so a changed list makes labels wrong."""
+        ids = Counter(name.id for name in self.classes)
+        if repeated := [name for name, count in ids.items() if count > 1]:
+            return f"it lists the class {repeated[0]!r} twice"
+        for name, split in self.splits.items():
+            if len(split.class_counts) != len(ids):
+                return f"it lists {len(ids):,} classes, and counts {len(split.class_counts):,} in {name!r}"
+        if lost := [name for name in self.label_numbers.values() if name not in ids]:
+            return f"its list of classes lacks {lost[0]!r}"
+        return None if self.splits else "it has no split"
+
+
+def _window(black: float, white: float) -> tuple[float, float]:
+    if not -math.inf < black < white < math.inf:
+        raise ValueError("the window's black must be below its white")
+    return float(black), float(white)
