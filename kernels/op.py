@@ -1,5 +1,11 @@
 """`augment_features`: the choice of backend, and the Triton kernels as custom ops."""
 
+import logging
+import os
+import shutil
+import subprocess
+import sysconfig
+from functools import cache
 from importlib.util import find_spec
 from typing import Any, Literal, get_args
 
@@ -12,7 +18,6 @@ from tdma_scale.kernels.draws import Sampling, checked_sampling, describe, empty
 Backend = Literal["auto", "triton", "reference"]
 
 _BACKENDS = get_args(Backend)
-_HAS_TRITON = find_spec("triton") is not None
 
 
 def augment_features(
@@ -64,15 +69,61 @@ def augment(features: Tensor, projection: Tensor | None, sampling: Sampling, bac
 def uses_triton(backend: Backend, rows: Tensor, bank: Tensor) -> bool:
     if backend not in _BACKENDS:
         raise ValueError(f"There is no backend {backend!r}. Use one of {', '.join(_BACKENDS)}.")
-    supported = _HAS_TRITON and rows.dtype != torch.float64 and not bank.requires_grad
-    if backend == "triton" and not supported:
-        raise ValueError(
-            "The Triton backend needs Triton installed, features narrower than float64, and a bank that "
-            "takes no gradient. Use backend='auto'."
-        )
+    supported = rows.dtype != torch.float64 and not bank.requires_grad
     if backend == "auto":
-        return supported and rows.is_cuda and torch.cuda.get_device_capability(rows.device)[0] >= 8
+        return supported and _triton_suits(rows.device)
+    if backend == "triton":
+        refusal = _refusal(rows.device) if supported else "it takes no float64, and gives a bank no gradient"
+        if refusal:
+            raise ValueError(f"The Triton backend cannot run: {refusal}. Use backend='auto'.")
     return backend == "triton"
+
+
+@cache
+def triton_obstacle() -> str | None:
+    """Why Triton cannot launch a kernel here, for us or for torch.compile. None if it can."""
+    if find_spec("triton") is None:
+        return "Triton is not installed"
+    # Its first launch builds a C extension, with this compiler and these headers.
+    compiler = shutil.which(os.environ.get("CC") or shutil.which("gcc") or "clang")
+    if compiler is None:
+        return "Triton needs a C compiler (install gcc, or name one in CC)"
+    command = [compiler, "-fsyntax-only", "-I", sysconfig.get_path("include", "posix_prefix"), "-xc", "-"]
+    if subprocess.run(command, input=b"#include <Python.h>", capture_output=True).returncode:
+        return "Triton needs Python.h and the C library's headers (install python3-dev and libc6-dev)"
+    if torch.cuda.is_available():
+        from triton.runtime import driver
+
+        try:
+            driver.active.get_current_target()
+        except Exception as error:  # a missing libcuda or a read-only cache, among others
+            return f"Triton could not start ({' '.join(str(error).split())})"
+    return None
+
+
+@torch.compiler.assume_constant_result
+def _triton_suits(device: torch.device) -> bool:
+    if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] < 8:
+        return False
+    if obstacle := triton_obstacle():
+        _say_once(f"The augmentation runs in plain PyTorch, which is slower: {obstacle}.")
+    return obstacle is None
+
+
+@torch.compiler.assume_constant_result
+def _refusal(device: torch.device) -> str | None:
+    if device.type == "cuda":
+        return triton_obstacle()
+    return None if _is_interpreted(device) else "it needs a CUDA GPU, or a CPU with TRITON_INTERPRET=1"
+
+
+def _is_interpreted(device: torch.device) -> bool:
+    return device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1" and bool(find_spec("triton"))
+
+
+@cache
+def _say_once(message: str) -> None:
+    logging.getLogger(__name__).warning(message)
 
 
 def product_dtype(tensor: Tensor) -> torch.dtype:

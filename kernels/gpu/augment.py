@@ -147,8 +147,6 @@ def augment(
     """The augmented features as `dtype`, with each draw's (label, variant) and α for the backward pass."""
     labels, bank, seed, positions, draws, strength = sampling
     batch, width = features.shape
-    if not (features.is_cuda or INTERPRETED):
-        raise ValueError("The Triton backend needs a GPU, or TRITON_INTERPRET=1. Use backend='auto'.")
     out, picks, alpha = empty_draws(features, draws, dtype)
     if projection is None:
         options = _dot_options(torch.float32, bank) | {"TILE_ROWS": 32, "TILE_COLUMNS": 128}
@@ -193,7 +191,14 @@ def sum_draws(terms: Tensor) -> Tensor:
     columns = 1024
     with torch.cuda.device_of(terms):
         _sum_kernel[(rows * triton.cdiv(width, columns),)](
-            terms, out, count, width, *terms.stride(), TILE_TERMS=4, TILE_COLUMNS=columns
+            terms,
+            out,
+            count,
+            width,
+            *terms.stride(),
+            TILE_TERMS=4,
+            TILE_COLUMNS=columns,
+            enable_fp_fusion=True,
         )
     return out
 
@@ -203,18 +208,17 @@ def _dot_options(dtype: torch.dtype, *loaded: Tensor) -> dict[str, Any]:
     dot = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}[dtype]
     if INTERPRETED and dtype == torch.bfloat16:
         dot = tl.float32  # the interpreter's bfloat16 arithmetic is silently wrong
-    if dtype != torch.float32 or torch.version.hip:
-        precision = "ieee"
-    else:
-        # Three TF32 products give float32's accuracy. One is enough only if the user allowed it.
-        precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+    # Triton's own default for float32 is TF32. PyTorch's is not, and we follow its setting.
+    tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    tf32 = tf32 and not torch.version.hip
     narrow = dtype.itemsize == 2 and all(tensor.itemsize == 2 for tensor in loaded)
     return {
         "DOT": dot,
-        "PRECISION": precision,
+        "PRECISION": "tf32" if tf32 else "ieee",
         "TILE_ROWS": 128,
         "TILE_COLUMNS": 64 if dtype == torch.float32 else 128,
-        "TILE_DEPTH": 64 if narrow else 32,
+        "TILE_DEPTH": 64 if narrow else 16 if dtype == torch.float32 and not tf32 else 32,
         "num_warps": 8,
         "num_stages": 3,
+        "enable_fp_fusion": True,
     }

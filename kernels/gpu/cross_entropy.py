@@ -56,6 +56,6 @@ def cross_entropy_(logits: Tensor, target: Tensor) -> Tensor:
     with torch.cuda.device_of(logits):
         _cross_entropy_kernel[(triton.cdiv(batch * draws, rows),)](
             logits, target.contiguous(), losses, batch * draws,
-            DRAWS=draws, CLASSES=classes, TILE_ROWS=rows, TILE_COLUMNS=columns,
+            DRAWS=draws, CLASSES=classes, TILE_ROWS=rows, TILE_COLUMNS=columns, enable_fp_fusion=True,
         )  # fmt: skip
     return losses

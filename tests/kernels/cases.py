@@ -9,6 +9,9 @@ from tdma_scale.kernels.draws import Sampling, draw
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+needs_memory = pytest.mark.skipif(
+    DEVICE == "cuda" and torch.cuda.get_device_properties(0).total_memory < 12e9, reason="needs a larger GPU"
+)
 
 
 def assert_close(ours, exact, dtype):

@@ -1,17 +1,14 @@
 """The kernels against the formula in float64: in Triton's interpreter, or on a GPU where there is one."""
 
-import math
-
 import pytest
 import torch
 import triton
 import triton.language as tl
-from scipy import stats
 
 from tdma_scale import augment_features
 from tdma_scale.kernels import loss_op, op
 from tdma_scale.kernels.draws import draw, philox
-from tests.kernels.cases import DEVICE, DTYPES, Case, assert_close, needs_gpu
+from tests.kernels.cases import DEVICE, DTYPES, Case, assert_close, needs_gpu, needs_memory
 
 # batch, draws, width, text_dim
 SHAPES = [(1, 1, 1, 1), (3, 5, 17, 33), (37, 7, 130, 70), (2, 70, 65, 129), (53, 21, 16, 16)]
@@ -53,7 +50,6 @@ def test_the_backward_is_deterministic():
     assert all(map(torch.equal, one, other))
 
 
-@triton.jit
 def _philox_words(seed, counters, out):
     low, high = tl.load(counters).to(tl.uint32), tl.load(counters + 1).to(tl.uint32)
     words = tl.philox(tl.load(seed), low, high, high, low)
@@ -65,7 +61,7 @@ def _philox_words(seed, counters, out):
 def test_philox_is_tritons_bit_for_bit(seed):
     seed, counters = torch.tensor(seed, device=DEVICE), torch.tensor([2**32 - 1, 12345], device=DEVICE)
     out = torch.zeros(4, dtype=torch.int64, device=DEVICE)
-    _philox_words[(1,)](seed, counters, out)
+    triton.jit(_philox_words)[(1,)](seed, counters, out)
     assert torch.stack(philox(seed, *counters, *counters.flip(0))).tolist() == out.tolist()
 
 
@@ -84,10 +80,14 @@ def test_alpha_is_a_normal_clamped_at_a_tenth_and_variants_are_uniform(backend):
     alpha, variants = out[:, 0], (out[:, 1] / out[:, 0]).round().long()
     clamped = alpha < 0.1 + 1e-7
     assert alpha.min() == pytest.approx(0.1)
-    assert stats.binomtest(int(clamped.sum()), len(alpha), stats.norm.cdf(0.1)).pvalue > 1e-3
-    assert stats.kstest(alpha[~clamped], stats.truncnorm(0.1, math.inf).cdf).pvalue > 1e-3
-    assert stats.chisquare(variants.bincount()).pvalue > 1e-3
-    assert abs(stats.pearsonr(alpha, variants.double()).statistic) < 0.04
+    # Each bound is passed by chance once in a thousand times.
+    normal, draws = torch.special.ndtr, len(alpha)
+    share = normal(alpha.min())
+    assert abs(clamped.double().mean() - share) < 3.3 * (share * (1 - share) / draws) ** 0.5
+    tail = (normal(alpha[~clamped].sort().values) - share) / (1 - share)
+    assert (tail - torch.linspace(0, 1, len(tail))).abs().max() < 1.95 / len(tail) ** 0.5  # Kolmogorov's test
+    assert ((variants.bincount() - draws / 7) ** 2 / (draws / 7)).sum() < 22.5  # χ² with 6 degrees
+    assert abs(torch.stack([alpha, variants]).corrcoef()[0, 1]) < 3.3 / draws**0.5
 
 
 def test_a_row_draws_by_its_position_alone():
@@ -125,6 +125,7 @@ def test_opcheck(text_dim):
 
 
 @needs_gpu
+@needs_memory
 def test_a_bank_of_more_than_2_to_the_31_elements():
     bank = torch.zeros(1100, 4000, 512, dtype=torch.float16, device=DEVICE)
     bank[-1] = torch.randn(4000, 512, device=DEVICE)
@@ -139,6 +140,7 @@ def test_a_bank_of_more_than_2_to_the_31_elements():
     assert_close(gradient, wanted, torch.float16)
 
 
+@needs_memory
 def test_offsets_past_2_to_the_31():
     """A far stride into untouched memory does what a huge bank does, at no cost."""
     case = Case(4, 3, 8, 8, torch.float16)
