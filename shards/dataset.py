@@ -9,6 +9,7 @@ from tdma_scale.errors import DatasetError, UserError
 from tdma_scale.shards.format.index import Index, Origins, load_index, load_origins
 from tdma_scale.shards.format.manifest import MANIFEST_NAME, Manifest, StoredFile
 from tdma_scale.shards.read.cache import Cache
+from tdma_scale.shards.read.location import check_location, local_folder
 from tdma_scale.shards.read.reader import LocalStore, Reader
 from tdma_scale.shards.read.remote import Remote
 from tdma_scale.shards.read.remote_store import RemoteStore
@@ -78,15 +79,14 @@ def open_dataset(
     storage_options: dict[str, Any] | None = None,
 ) -> Dataset:
     """Open a folder or an fsspec URL. The other arguments matter only for a URL; `cache_size` is in bytes."""
-    location = str(root).removeprefix("file://")
-    if "://" in location:
+    location = str(root)
+    check_location(location)
+    if (path := local_folder(location)) is None:
         remote = Remote(location, storage_options)
         manifest = Manifest.from_json(remote.manifest(), remote.where(MANIFEST_NAME))
         indexes = [split.index for split in manifest.splits.values()]
         return Dataset(remote.name, manifest, RemoteStore(remote, Cache(cache_dir, cache_size), indexes))
-    if location.startswith(("http:/", "https:/", "s3:/", "gs:/", "hf:/")):
-        raise UserError("Give a dataset's URL as a string with two slashes: a Path drops one of them.")
-    folder = Path(location).expanduser()
+    folder = Path(path)
     if not (folder / MANIFEST_NAME).is_file():
         fault = f"it has no {MANIFEST_NAME}" if folder.exists() else "there is no such folder"
         raise DatasetError(

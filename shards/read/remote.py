@@ -4,7 +4,6 @@ import io
 import logging
 import posixpath
 import random
-import re
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
@@ -13,6 +12,7 @@ from urllib.parse import quote
 
 from tdma_scale.errors import DatasetError
 from tdma_scale.shards.format.manifest import MANIFEST_NAME, StoredFile
+from tdma_scale.shards.read.location import redact
 
 # Seconds to wait after each failure. A wrong address should not take as long to report as an outage.
 BACK_OFF = (0.05, 0.1, 0.2, 0.5, 1, 2, 4, 8, 15, 30, 30, 30)
@@ -22,24 +22,6 @@ SILENCE_SECONDS = 60
 
 Result = TypeVar("Result")
 _log = logging.getLogger(__name__)
-
-
-def redact(url: str) -> str:
-    """The URL without user, password, query or fragment, in every link of a chain. A path stays as it is."""
-    return "::".join(_redact_link(link) for link in re.split(r"::(?=[\w+.-]+://)", url))
-
-
-def _redact_link(link: str) -> str:
-    scheme, separator, rest = link.partition("://")
-    if not separator:
-        return link
-    authority = re.split(r"[/?#]", rest)[0]
-    if not re.fullmatch(r"(\[.*\]|[^:]*)(:\d+)?", authority.rpartition("@")[2]):
-        rest = rest.rpartition("@")[2]  # What looks like a bad port is a password that holds / ? or #.
-    rest = re.split(r"[?#]", rest)[0]
-    if "@" in authority or ":" in authority:  # An @ after a bare name is a revision on the Hugging Face hub.
-        rest = rest.rpartition("@")[2]
-    return f"{scheme}://{rest}"
 
 
 def wrong_size(where: str, size: int, file: StoredFile) -> DatasetError:

@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from tdma_scale.errors import UserError
 from tdma_scale.recipe.files import Tree, locate, merge, merge_recipes, parse_overrides, read_with_bases
 from tdma_scale.recipe.schema import Images, Recipe, Stage
-from tdma_scale.shards.read.remote import redact
+from tdma_scale.shards.read.location import redact
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")
 T = TypeVar("T")

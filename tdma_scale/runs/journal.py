@@ -12,7 +12,7 @@ from tdma_scale.recipe.loading import settings
 from tdma_scale.recipe.schema import Recipe
 from tdma_scale.runs.files import LOG, TRACKING, RunFiles
 from tdma_scale.runs.folder import RunFolder
-from tdma_scale.shards.read.remote import redact
+from tdma_scale.shards.read.location import redact
 
 
 def check_trackers(recipe: Recipe) -> None:
