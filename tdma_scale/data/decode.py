@@ -1,10 +1,9 @@
 """Image files to uint8 crops. Worker threads run this, so the heavy parts all release the GIL.
 
-Plain JPEGs and PNGs take short cuts to the pixels that `open_upright_rgb` defines; the rest go through it.
+Plain JPEGs take a short cut to the pixels that `open_upright_rgb` defines; the rest go through it.
 """
 
 import struct
-import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,13 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 import simplejpeg
 import torch
-from PIL import Image
 from torch.nn.functional import interpolate
 
 from tdma_scale.data.augment.views import Positions, Views
 from tdma_scale.data.budget import DECODING
 from tdma_scale.data.preprocessing import Pixels, Preprocessing, decoded, model_pixels
-from tdma_scale.shards.images import Window, open_upright_rgb, opened, orientation
+from tdma_scale.shards.images import opened, orientation
 
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
 _EXIF_OR_XMP, _START_OF_SCAN = 0xE1, 0xDA
@@ -79,33 +77,6 @@ def whole_pixels(data: bytes, preprocessing: Preprocessing) -> Pixels:
         with decoded(image, reduction, preprocessing.window) as picture:
             rest = preprocessing.reduction(picture.height, picture.width)  # only a JPEG is shrunk already
             return np.array(picture.reduce(rest) if rest > 1 else picture)
-
-
-def stacked_pixels(files: Sequence[bytes], window: Window | None) -> Pixels:
-    """Small images of one shape. On these, Pillow's parser and its inflating row by row take most time."""
-    inflated = [_plain_png_lines(data) for data in files]
-    if not all(inflated) or len({data[16:24] for data in files}) > 1:
-        return np.stack([np.asarray(open_upright_rgb(data, window)) for data in files])
-    # They are unfiltered as one tall image, with the line of zeros that PNG's filters assume above each.
-    width, height = struct.unpack_from(">II", files[0], 16)
-    stored = zlib.compress(bytes(1 + 3 * width).join([b"", *inflated]), 0)
-    tall = Image.frombytes("RGB", (width, (height + 1) * len(files)), stored, "zip", "RGB")
-    return np.asarray(tall).reshape(len(files), height + 1, width, 3)[:, 1:]
-
-
-def _plain_png_lines(data: bytes) -> bytes:
-    """The filtered lines of an 8-bit RGB PNG of three chunks (header, pixels, end). Else nothing."""
-    if (data[12:16], data[24:29], data[37:41]) != (b"IHDR", b"\x08\x02\0\0\0", b"IDAT"):
-        return b""
-    if len(data) != 57 + int.from_bytes(data[33:37]):
-        return b""
-    width, height = struct.unpack_from(">II", data, 16)
-    size = height * (1 + 3 * width)
-    try:
-        lines = zlib.decompressobj().decompress(data[41:-16], size)
-    except zlib.error:
-        return b""
-    return lines if len(lines) == size else b""
 
 
 def crop_views(files: Sequence[bytes], positions: Positions, views: Views, out: Pixels) -> None:

@@ -17,11 +17,12 @@ from tdma_scale.data.augment.pixel_ops import send
 from tdma_scale.data.augment.views import Views
 from tdma_scale.data.budget import Budget, runs_within
 from tdma_scale.data.buffers import empty
-from tdma_scale.data.decode import crop_views, stacked_pixels
+from tdma_scale.data.decode import crop_views
 from tdma_scale.data.device_decode import Prepared, crop_views_on_device, prepare, require_decoder
 from tdma_scale.data.preprocessing import Pixels, Preprocessing, model_pixels
 from tdma_scale.data.transforms import normalize
 from tdma_scale.shards.dataset import Dataset
+from tdma_scale.shards.images import open_upright_rgb
 from tdma_scale.shards.read.reader import Reader
 from tdma_scale.shards.sampling.plan import Rows
 
@@ -121,7 +122,9 @@ class Pipeline:
     def _stacked(self, files: list[bytes]) -> Pixels:
         """Small images that are to be cropped stay as stored. All others are as evaluation sees them."""
         if self._small and self._preprocessing.fit == "crop":
-            return stacked_pixels(files, self._preprocessing.window)
+            return np.stack(
+                [np.asarray(open_upright_rgb(data, self._preprocessing.window)) for data in files]
+            )
         return np.stack([model_pixels(data, self._preprocessing) for data in files])
 
     def _decode_together(self, files: list[bytes]) -> Pixels:

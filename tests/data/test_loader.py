@@ -1,6 +1,4 @@
-import struct
 import threading
-import zlib
 
 import numpy as np
 import psutil
@@ -15,7 +13,7 @@ from tdma_scale.data import pipeline
 from tdma_scale.data.augment.finish import finish, training_crops
 from tdma_scale.data.augment.trivial_augment import trivial_augment
 from tdma_scale.data.augment.views import Views
-from tdma_scale.data.decode import crop_views, plain_jpeg, stacked_pixels
+from tdma_scale.data.decode import crop_views, plain_jpeg
 from tdma_scale.data.device_decode import crop_views_on_device, prepare
 from tdma_scale.data.transforms import IMAGENET_MEAN, IMAGENET_STD, ImageAugment, Preprocessing
 from tdma_scale.shards.dataset import open_dataset
@@ -123,33 +121,6 @@ def test_stopping_a_jpeg_early_changes_none_of_the_rows_asked_for(shrink, subsam
     whole = jpeg.decode(99, shrink)
     for rows in range(shrink, 99):
         assert np.array_equal(jpeg.decode(rows, shrink)[: rows // shrink], whole[: rows // shrink])
-
-
-def png_of(lines, size, change=lambda stream: stream):
-    chunks = (
-        b"IHDR" + struct.pack(">II5B", *size, 8, 2, 0, 0, 0),
-        b"IDAT" + change(zlib.compress(lines)),
-        b"IEND",
-    )
-    framed = ((len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) for chunk in chunks)
-    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
-
-
-@pytest.mark.parametrize("size", [(1, 1), (7, 5), (32, 32)])
-def test_thumbnails_decoded_together_are_each_what_pillow_shows(size):
-    random = np.random.default_rng(0)
-    lines = random.integers(0, 256, (20, size[1], 1 + 3 * size[0]), np.uint8)
-    lines[:, :, 0] %= 5  # every filter, on the first line too
-    plain = [png_of(one.tobytes(), size) for one in lines]
-    unusual = [
-        png_of(lines[0].tobytes() + bytes(9), size),
-        png_of(lines[0].tobytes(), size, lambda stream: stream[:-4]),
-        *ordinary_files(size).values(),
-    ]
-    for files in [plain, *([plain[0], other, plain[1]] for other in unusual)]:
-        assert np.array_equal(
-            stacked_pixels(files, None), np.stack([open_upright_rgb(data) for data in files])
-        )
 
 
 def test_how_far_decoding_looks_ahead_changes_no_batch(dataset, monkeypatch):
