@@ -5,7 +5,6 @@ from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -31,9 +30,6 @@ HELD_BYTES = 1 << 30  # A split of them up to this size stays there, decoded.
 TASK_ROWS, TASK_BYTES = 32, 16 << 20
 READ_BYTES = 256 << 20  # of files, in all workers together
 BATCHES_AHEAD = 2
-# Held images are decoded many batches at a time, because PyTorch's idle threads spin on the cores for some
-# milliseconds after each operation. Much of that decoding holds the GIL, so few threads help.
-BURST_ROWS, BURST_TASK_ROWS, BURST_THREADS = 8192, 128, 4
 
 
 @dataclass(frozen=True)
@@ -108,16 +104,13 @@ class Pipeline:
             splits[key] = pixels, np.zeros(count, bool)
         pixels, decoded = splits[key]
         with closing(self._dataset.reader(self._split)) as reader:
-            for burst in _bursts(plan):
-                samples = np.concatenate([rows.samples for rows in burst])
-                if len(missing := np.unique(samples[~decoded[samples]])):
-                    reader.prefetch(tuple(dict.fromkeys(shard for rows in burst for shard in rows.upcoming)))
-                    files = reader.read(missing, [shard for rows in burst for shard in rows.awaited])
-                    fresh = send(self._decode_together(files), torch.uint8, self.device)
+            for rows in plan:
+                if len(missing := np.unique(rows.samples[~decoded[rows.samples]])):
+                    reader.prefetch(rows.upcoming)
+                    fresh = send(self._stacked(reader.read(missing, rows.awaited)), torch.uint8, self.device)
                     pixels.index_copy_(0, send(missing, torch.int64, self.device), fresh)
                     decoded[missing] = True
-                for rows in burst:
-                    yield rows, pixels.index_select(0, send(rows.samples, torch.int64, self.device))
+                yield rows, pixels.index_select(0, send(rows.samples, torch.int64, self.device))
 
     def _stacked(self, files: list[bytes]) -> Pixels:
         """Small images that are to be cropped stay as stored. All others are as evaluation sees them."""
@@ -126,11 +119,6 @@ class Pipeline:
                 [np.asarray(open_upright_rgb(data, self._preprocessing.window)) for data in files]
             )
         return np.stack([model_pixels(data, self._preprocessing) for data in files])
-
-    def _decode_together(self, files: list[bytes]) -> Pixels:
-        parts = [files[start : start + BURST_TASK_ROWS] for start in range(0, len(files), BURST_TASK_ROWS)]
-        with ThreadPoolExecutor(min(max(self._workers, 1), BURST_THREADS), "tdma-decode") as pool:
-            return np.concatenate(list(pool.map(self._stacked, parts)))
 
     def _from_workers(self, plan: Iterable[Rows]) -> Generator[tuple[Rows, torch.Tensor], None, None]:
         """Every call to CUDA is made here, in the caller's thread, so none can break into a graph capture."""
@@ -206,15 +194,6 @@ class _Job:
 
 _HELD: WeakKeyDictionary[Dataset, dict[Hashable, tuple[torch.Tensor, NDArray[np.bool_]]]]
 _HELD = WeakKeyDictionary()
-
-
-def _bursts(plan: Iterable[Rows]) -> Iterator[list[Rows]]:
-    """They grow from one batch, since each image of a shard that is still downloading costs a request."""
-    rest, count = iter(plan), 1
-    while burst := list(islice(rest, count)):
-        yield burst
-        if count * len(burst[0].samples) < BURST_ROWS:
-            count *= 2
 
 
 def _copy(pixels: torch.Tensor, device: torch.device, stream: torch.cuda.Stream | None) -> torch.Tensor:

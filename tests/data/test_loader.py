@@ -9,7 +9,6 @@ from scipy import stats
 from torchvision import transforms
 
 from tdma_scale import make_loader
-from tdma_scale.data import pipeline
 from tdma_scale.data.augment.finish import finish, training_crops
 from tdma_scale.data.augment.trivial_augment import trivial_augment
 from tdma_scale.data.augment.views import Views
@@ -121,13 +120,6 @@ def test_stopping_a_jpeg_early_changes_none_of_the_rows_asked_for(shrink, subsam
     whole = jpeg.decode(99, shrink)
     for rows in range(shrink, 99):
         assert np.array_equal(jpeg.decode(rows, shrink)[: rows // shrink], whole[: rows // shrink])
-
-
-def test_how_far_decoding_looks_ahead_changes_no_batch(dataset, monkeypatch):
-    whole = epoch(make_loader(dataset, batch_size=4, image_size=8))
-    monkeypatch.setattr(pipeline, "BURST_ROWS", 9)
-    monkeypatch.setattr(pipeline, "BURST_TASK_ROWS", 5)
-    assert all(map(torch.equal, whole, epoch(make_loader(dataset, batch_size=4, image_size=8)), strict=False))
 
 
 def test_batched_crops_of_thumbnails_are_pillows():
