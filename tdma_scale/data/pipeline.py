@@ -15,7 +15,6 @@ from tdma_scale.data.augment.finish import eval_crops, finish, training_crops
 from tdma_scale.data.augment.pixel_ops import send
 from tdma_scale.data.augment.views import Views
 from tdma_scale.data.budget import Budget, runs_within
-from tdma_scale.data.buffers import empty
 from tdma_scale.data.decode import crop_views
 from tdma_scale.data.device_decode import Prepared, crop_views_on_device, prepare, require_decoder
 from tdma_scale.data.preprocessing import Pixels, Preprocessing, model_pixels
@@ -162,10 +161,7 @@ class Pipeline:
 
     def _submit(self, rows: Rows, reader: Reader, pool: ThreadPoolExecutor) -> "_Job":
         shape = (0 if self._decode_on_device else len(rows.samples), *self._shape)
-        if self.device.type == "cuda":
-            pixels = torch.empty(shape, dtype=torch.uint8, pin_memory=True)
-        else:
-            pixels = empty(shape, torch.uint8, torch.device("cpu"))
+        pixels = torch.empty(shape, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
         # A row counts for its share of a task at least, so that no task has more than TASK_ROWS.
         sizes = self._dataset.index(self._split).size[rows.samples].clip(min=TASK_BYTES // TASK_ROWS)
         parts, out = runs_within(sizes.tolist(), TASK_BYTES), pixels.numpy()

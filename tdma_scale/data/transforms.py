@@ -5,7 +5,6 @@ from functools import lru_cache
 
 import torch
 
-from tdma_scale.data.buffers import empty
 from tdma_scale.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing, model_pixels, require
 
 __all__ = ["IMAGENET_MEAN", "IMAGENET_STD", "ImageAugment", "Preprocessing", "eval_pixels", "normalize"]
@@ -47,7 +46,7 @@ def normalize(pixels: torch.Tensor, preprocessing: Preprocessing) -> torch.Tenso
 
 
 def as_float(pixels: torch.Tensor) -> torch.Tensor:
-    return empty(tuple(pixels.shape), torch.float32, pixels.device).copy_(pixels)
+    return pixels.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
 
 def normalize_(images: torch.Tensor, preprocessing: Preprocessing) -> torch.Tensor:

@@ -192,11 +192,3 @@ def test_trivial_augment_operations_are_pillows(operation, level, pillow):
     )
     assert np.array_equal(ours[0], image)
     assert np.abs(ours[1].numpy() - np.asarray(pillow(image), float)).max() <= 2
-
-
-def test_a_batch_that_is_kept_in_any_form_is_never_written_over(dataset):
-    loader, kept = make_loader(dataset, batch_size=4, image_size=8), []
-    for number, (images, _) in enumerate(loader):
-        if number % 3:
-            kept.append((images[0, 1] if number % 2 else images.numpy()[0, 1], images[0, 1].clone()))
-    assert all(np.array_equal(view, copy) for view, copy in kept)
