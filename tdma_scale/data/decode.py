@@ -1,9 +1,8 @@
 """Image files to uint8 crops. Worker threads run this, so the heavy parts all release the GIL.
 
-Plain JPEGs take a short cut to the pixels that `open_upright_rgb` defines; the rest go through it.
+Plain JPEGs are decoded by simplejpeg, straight into an array and at the scale that each crop needs.
 """
 
-import struct
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,59 +14,38 @@ from torch.nn.functional import interpolate
 
 from tdma_scale.data.augment.views import Positions, Views
 from tdma_scale.data.budget import DECODING
-from tdma_scale.data.preprocessing import Pixels, Preprocessing, decoded, model_pixels
+from tdma_scale.data.preprocessing import JPEG_FORMATS, Pixels, Preprocessing, decoded, model_pixels
 from tdma_scale.shards.images import opened, orientation
-
-_HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
-_EXIF_OR_XMP, _START_OF_SCAN = 0xE1, 0xDA
-_CHROMA_MARGIN = 2  # decoded rows below a crop that smoothing its colours may look at
 
 
 @dataclass(frozen=True)
 class PlainJpeg:
-    """An upright 8-bit grey or colour JPEG."""
+    """An upright grey or colour JPEG."""
 
     data: bytes
     shape: tuple[int, int]
-    height_at: int  # where the file states its height
     progressive: bool
 
     @property
     def pixels(self) -> int:
         return self.shape[0] * self.shape[1]
 
-    def decode(self, rows: int, shrink: int) -> Pixels:
-        """At least the first `rows` rows, at 1 / `shrink` of the size.
-
-        Rows cannot be skipped from the top, but a decoder that is told of a lower image stops early.
-        """
-        rows = min(rows + _CHROMA_MARGIN * shrink, self.shape[0])
-        view = memoryview(self.data)
-        data = b"".join((view[: self.height_at], rows.to_bytes(2), view[self.height_at + 2 :]))
-        height, width = -(-rows // shrink), -(-self.shape[1] // shrink)
+    def decode(self, shrink: int) -> Pixels:
+        """At 1 / `shrink` of the size."""
+        height, width = (-(-side // shrink) for side in self.shape)
         with DECODING.room_for(self.pixels if self.progressive else height * width):
-            pixels: Pixels = simplejpeg.decode_jpeg(data, min_height=height, min_width=width, strict=False)
+            pixels: Pixels = simplejpeg.decode_jpeg(
+                self.data, min_height=height, min_width=width, strict=False
+            )
         if pixels.shape != (height, width, 3):
             raise ValueError("decoded at another scale")
         return pixels
 
 
 def plain_jpeg(data: bytes) -> PlainJpeg | None:
-    if not data.startswith(b"\xff\xd8"):
-        return None
-    at, jpeg, tagged = 2, None, False
-    while at + 10 <= len(data) and data[at] == 0xFF and data[at + 1] != _START_OF_SCAN:
-        marker, length, bits, height, width, channels = struct.unpack_from(">BHBHHB", data, at + 1)
-        if marker in _HUFFMAN_FRAMES and bits == 8 and channels in (1, 3):
-            jpeg = PlainJpeg(data, (height, width), at + 5, marker == 0xC2)
-        tagged |= marker == _EXIF_OR_XMP
-        at += 2 + length
-    if data[at : at + 2] != bytes((0xFF, _START_OF_SCAN)):
-        return None
-    if tagged:
-        with opened(data) as image:
-            return jpeg if orientation(image) == 1 else None
-    return jpeg
+    with opened(data) as image:
+        plain = image.format in JPEG_FORMATS and image.mode in ("L", "RGB") and orientation(image) == 1
+        return PlainJpeg(data, (image.height, image.width), "progressive" in image.info) if plain else None
 
 
 def whole_pixels(data: bytes, preprocessing: Preprocessing) -> Pixels:
@@ -110,7 +88,6 @@ def crop_views(files: Sequence[bytes], positions: Positions, views: Views, out: 
 
 def _jpeg_crops(jpeg: PlainJpeg, boxes: list[list[int]], views: Views) -> list[Pixels] | None:
     """Each box at the smallest of the decoder's scales at which it need not be enlarged."""
-    rows = max(top + height for top, _, height, _ in boxes)
     scales: dict[int, Pixels] = {}
     crops = []
     for box in boxes:
@@ -119,7 +96,7 @@ def _jpeg_crops(jpeg: PlainJpeg, boxes: list[list[int]], views: Views) -> list[P
         shrink = next((factor for factor in (8, 4, 2) if spare >= factor), 1)
         if shrink not in scales:
             try:
-                scales[shrink] = jpeg.decode(rows, shrink)
+                scales[shrink] = jpeg.decode(shrink)
             except ValueError:  # a rare kind of JPEG that only Pillow's decoder takes
                 return None
         top, left, height, width = (value // shrink for value in box)

@@ -12,7 +12,7 @@ from tdma_scale import make_loader
 from tdma_scale.data.augment.finish import finish, training_crops
 from tdma_scale.data.augment.trivial_augment import trivial_augment
 from tdma_scale.data.augment.views import Views
-from tdma_scale.data.decode import crop_views, plain_jpeg
+from tdma_scale.data.decode import crop_views
 from tdma_scale.data.device_decode import crop_views_on_device, prepare
 from tdma_scale.data.transforms import IMAGENET_MEAN, IMAGENET_STD, ImageAugment, Preprocessing
 from tdma_scale.shards.dataset import open_dataset
@@ -110,16 +110,6 @@ def test_training_crops_show_what_pillow_would(real, on_device, request):
     differences = (out - np.stack(list(pillow_views(files, views)))).reshape(-1, 4, 8, 4, 8, 3).mean((2, 4))
     assert np.abs(differences).mean() < 3
     assert np.abs(differences).mean((1, 2, 3)).max() < 12  # another box of the image is off by tens
-
-
-@pytest.mark.parametrize("subsampling", ["4:4:4", "4:2:2", "4:2:0"])
-@pytest.mark.parametrize("shrink", [1, 2, 4, 8])
-def test_stopping_a_jpeg_early_changes_none_of_the_rows_asked_for(shrink, subsampling):
-    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (99, 70, 3), np.uint8))
-    jpeg = plain_jpeg(encoded(noise, "JPEG", subsampling=subsampling))
-    whole = jpeg.decode(99, shrink)
-    for rows in range(shrink, 99):
-        assert np.array_equal(jpeg.decode(rows, shrink)[: rows // shrink], whole[: rows // shrink])
 
 
 def test_batched_crops_of_thumbnails_are_pillows():
