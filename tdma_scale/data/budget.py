@@ -1,8 +1,15 @@
 """Bounds on the memory that loading holds at one time."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+
+# Pillow holds four bytes a pixel. No thread starts before an image needs it.
+_LANES = (
+    (16_000_000, ThreadPoolExecutor(1, "tdma-huge-image")),
+    (4_000_000, ThreadPoolExecutor(8, "tdma-large-image")),
+)
 
 
 class Budget:
@@ -12,7 +19,7 @@ class Budget:
 
     @contextmanager
     def room_for(self, amount: int) -> Iterator[None]:
-        """Wait until this much is free. More than the whole goes alone. Never nest two on one budget."""
+        """Wait until this much is free. More than the whole goes alone."""
         share = min(amount, self._whole)
         with self._queue, self._freed:  # The queue keeps small requests from starving a large one.
             self._freed.wait_for(lambda: self._free >= share)
@@ -25,7 +32,13 @@ class Budget:
                 self._freed.notify()
 
 
-DECODING = Budget(64_000_000)  # pixels, in the whole process: 256 MB as Pillow holds them
+def decode_in_turn[T](pixels: int, decode: Callable[[], T]) -> T:
+    """Call `decode`, which holds this many pixels. Large images queue for a few threads of their own.
+
+    Taking turns in the callers' threads would not do: malloc keeps what a thread has freed for that thread.
+    """
+    lane = next((threads for least, threads in _LANES if pixels > least), None)
+    return lane.submit(decode).result() if lane else decode()
 
 
 def runs_within(amounts: Sequence[int], most: int) -> Iterator[slice]:

@@ -6,15 +6,18 @@ Plain JPEGs are decoded by simplejpeg, straight into an array and at the scale t
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import simplejpeg
 import torch
+from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 from torch.nn.functional import interpolate
 
 from tdma_scale.data.augment.views import Positions, Views
-from tdma_scale.data.budget import DECODING
-from tdma_scale.data.preprocessing import JPEG_FORMATS, Pixels, Preprocessing, decoded, model_pixels
+from tdma_scale.data.budget import decode_in_turn
+from tdma_scale.data.preprocessing import Pixels, Preprocessing, decoded, model_pixels
 from tdma_scale.shards.images import opened, orientation
 
 
@@ -33,10 +36,8 @@ class PlainJpeg:
     def decode(self, shrink: int) -> Pixels:
         """At 1 / `shrink` of the size."""
         height, width = (-(-side // shrink) for side in self.shape)
-        with DECODING.room_for(self.pixels if self.progressive else height * width):
-            pixels: Pixels = simplejpeg.decode_jpeg(
-                self.data, min_height=height, min_width=width, strict=False
-            )
+        decode = partial(simplejpeg.decode_jpeg, self.data, min_height=height, min_width=width, strict=False)
+        pixels: Pixels = decode_in_turn(self.pixels if self.progressive else height * width, decode)
         if pixels.shape != (height, width, 3):
             raise ValueError("decoded at another scale")
         return pixels
@@ -44,17 +45,18 @@ class PlainJpeg:
 
 def plain_jpeg(data: bytes) -> PlainJpeg | None:
     with opened(data) as image:
-        plain = image.format in JPEG_FORMATS and image.mode in ("L", "RGB") and orientation(image) == 1
+        plain = isinstance(image, JpegImageFile) and image.mode in ("L", "RGB") and orientation(image) == 1
         return PlainJpeg(data, (image.height, image.width), "progressive" in image.info) if plain else None
 
 
 def whole_pixels(data: bytes, preprocessing: Preprocessing) -> Pixels:
     """Any image file, to cut views from. A large one is shrunk as far as evaluation allows."""
-    with opened(data) as image:
-        reduction = preprocessing.reduction(image.height, image.width)
-        with decoded(image, reduction, preprocessing.window) as picture:
-            rest = preprocessing.reduction(picture.height, picture.width)  # only a JPEG is shrunk already
-            return np.array(picture.reduce(rest) if rest > 1 else picture)
+    return decoded(data, preprocessing, _reduced)
+
+
+def _reduced(picture: Image.Image, preprocessing: Preprocessing) -> Pixels:
+    reduction = preprocessing.reduction(picture.height, picture.width)  # only a JPEG is shrunk already
+    return np.array(picture.reduce(reduction) if reduction > 1 else picture)
 
 
 def crop_views(files: Sequence[bytes], positions: Positions, views: Views, out: Pixels) -> None:

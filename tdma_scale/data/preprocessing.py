@@ -1,21 +1,22 @@
 """An image to a model's input, in plain Pillow. Nothing here imports PyTorch."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from PIL.ImageFile import ImageFile
+from PIL.JpegImagePlugin import JpegImageFile
 
-from tdma_scale.data.budget import DECODING
+from tdma_scale.data.budget import decode_in_turn
 from tdma_scale.errors import UserError
-from tdma_scale.shards.images import Window, opened, upright_rgb
+from tdma_scale.shards.images import FORMATS, Window, opened, upright_rgb
 
 Pixels = NDArray[np.uint8]  # [height, width, 3], or a batch of such
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
-JPEG_FORMATS = ("JPEG", "MPO")  # Pillow calls many a camera's JPEG an MPO
 FITS = ("crop", "squash", "pad")
 OVERSAMPLING = 2  # A JPEG decoded at a reduced scale keeps this many times the pixels needed, each way.
 EXACT_CROP_PIXELS = 16_000_000  # Up to here a centre crop is the benchmarks' own, which decode at full scale.
@@ -81,29 +82,31 @@ def model_pixels(source: bytes | Image.Image, preprocessing: Preprocessing) -> P
 
     Any number of threads may call this. Large images take turns, so that their memory stays bounded.
     """
+    if isinstance(source, ImageFile) and source.fp and _only_opened(source):
+        source.fp.seek(0)  # Its file gives the same pixels as by name, and leaves none with the caller.
+        source = source.fp.read()
     if isinstance(source, Image.Image):
-        with DECODING.room_for(source.width * source.height):
-            return fitted(upright_rgb(source, preprocessing.window), preprocessing)
-    with opened(source) as image:
-        reduction = preprocessing.reduction(image.height, image.width)
-        with decoded(image, reduction, preprocessing.window) as picture:
-            return fitted(picture, preprocessing)
+        pixels, window = source.width * source.height, preprocessing.window
+        return decode_in_turn(pixels, lambda: fitted(upright_rgb(source, window), preprocessing))
+    return decoded(source, preprocessing, fitted)
 
 
-@contextmanager
-def decoded(image: Image.Image, reduction: int, window: Window | None) -> Iterator[Image.Image]:
-    """Yield a newly opened image upright and in RGB, shrunk by `reduction` if it is a JPEG. Then free it."""
-    stored = image.width * image.height
-    if reduction > 1 and image.format in JPEG_FORMATS:  # HEIC's draft would be its thumbnail
-        image.draft(None, (image.width // reduction, image.height // reduction))
-    # A progressive JPEG's decoder holds all of it, whatever the scale.
-    with DECODING.room_for(stored if "progressive" in image.info else image.width * image.height):
-        picture = upright_rgb(image, window)
-        try:
-            yield picture
-        finally:
-            picture.close()
-            image.close()
+def decoded(
+    data: bytes, preprocessing: Preprocessing, keep: Callable[[Image.Image, Preprocessing], Pixels]
+) -> Pixels:
+    """What `keep` makes of a file's upright RGB picture. A JPEG comes shrunk by its `reduction`."""
+
+    def decode() -> Pixels:
+        with closing(image):  # which frees its pixels before the next image's turn
+            return keep(upright_rgb(image, preprocessing.window), preprocessing)
+
+    with opened(data) as image:
+        stored = image.width * image.height
+        if isinstance(image, JpegImageFile):  # HEIC's draft would be its thumbnail
+            reduction = preprocessing.reduction(image.height, image.width)
+            image.draft(None, (image.width // reduction, image.height // reduction))
+        # A progressive JPEG's decoder holds all of it, whatever the scale.
+        return decode_in_turn(stored if "progressive" in image.info else image.width * image.height, decode)
 
 
 def fitted(picture: Image.Image, preprocessing: Preprocessing) -> Pixels:
@@ -118,6 +121,10 @@ def fitted(picture: Image.Image, preprocessing: Preprocessing) -> Pixels:
         box = left * across, top * down, (left + size) * across, (top + size) * down
         square = picture.resize((size, size), resampling, box)
     return np.array(square)
+
+
+def _only_opened(image: ImageFile) -> bool:
+    return bool(image.tile) and image.tell() == 0 and image.format in (*FORMATS, "MPO")
 
 
 def require(condition: bool, rule: str) -> None:

@@ -1,13 +1,18 @@
 """`fit` and `window` mean the same on every route from a dataset to a batch."""
 
+import io
+from dataclasses import replace
+from itertools import product
+
 import numpy as np
 import pytest
+from PIL import Image
 
 from tdma_scale import make_loader
 from tdma_scale.data.augment.views import Views
 from tdma_scale.data.loader import rows_in_order
 from tdma_scale.data.pipeline import Pipeline
-from tdma_scale.data.preprocessing import Preprocessing, model_pixels
+from tdma_scale.data.preprocessing import FITS, Preprocessing, model_pixels
 from tdma_scale.data.transforms import ImageAugment
 from tdma_scale.shards.dataset import open_dataset
 from tdma_scale.shards.images import open_upright_rgb
@@ -95,3 +100,23 @@ def test_make_loader_takes_fit(dataset):
     loader = make_loader(dataset, image_size=21, fit="pad", augment=ImageAugment("none", flip=False))
     ours = as_pixels(next(iter(loader))[0], preprocessing).astype(np.uint8)
     assert {image.tobytes() for image in ours} == {one.tobytes() for one in predicted(dataset, preprocessing)}
+
+
+@pytest.mark.parametrize("side", [20, 80])
+def test_every_route_sees_deep_images_through_the_window(side, tmp_path):
+    values = 400 + 100 * np.arange(COUNT, dtype=np.uint16)
+    dataset = sharded(tmp_path, [encoded(Image.fromarray(np.full((side, side), value))) for value in values])
+    stored = np.array(
+        [Image.open(io.BytesIO(dataset.read("train", n))).getpixel((0, 0)) for n in range(COUNT)]
+    )
+    for fit, crop, window in product(FITS, [None, "none", "resized"], [(400, 910), (0, 1020)]):
+        preprocessing = Preprocessing(16, fit=fit, window=window)
+        views = crop and Views(preprocessing, ImageAugment(crop), 0, "s")
+        wanted = 255 * (stored - window[0]) / (window[1] - window[0])
+        for on_device in (False, True):
+            assert np.array_equal(
+                loaded(dataset, preprocessing, views, decode_on_device=on_device)[:, 8, 8, 0], wanted
+            )
+    dataset.manifest = replace(dataset.manifest, window=(400, 910))
+    images, _ = next(iter(make_loader(dataset, image_size=16)))
+    assert sorted(as_pixels(images, Preprocessing(16))[:, 8, 8, 0]) == [0, 50, 100, 150, 200, 250]
