@@ -19,7 +19,7 @@ class ImageAugment:
     padding: int = 4  # the most that a padded crop shifts, in output pixels
     flip: bool = True
     rotation: float = 0.0  # the most degrees either way
-    trivial_augment: float = 0.0  # the strongest that its operations get, from 0 to 1
+    trivial_augment: float = 0.0  # scales its magnitudes: 1 is TrivialAugmentWide
     color_jitter: float = 0.0  # brightness, contrast and saturation each vary by up to this share
     cutout: int = 0  # the side of a blanked square, in output pixels
 

@@ -7,10 +7,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tdma_scale.data.augment.pixel_ops import GREY, pick, send, warp
-from tdma_scale.data.augment.trivial_augment import OPERATIONS, trivial_augment
+from tdma_scale.data.augment.pixel_ops import pick, send, warp
+from tdma_scale.data.augment.trivial_augment import trivial_augment
 from tdma_scale.data.augment.views import Positions, Views
-from tdma_scale.data.transforms import Preprocessing, as_float, normalize_
+from tdma_scale.data.preprocessing import Preprocessing
+from tdma_scale.data.transforms import as_float, normalize_
+
+GREY = np.array([0.299, 0.587, 0.114])
 
 
 def eval_crops(pixels: torch.Tensor, preprocessing: Preprocessing) -> torch.Tensor:
@@ -42,10 +45,10 @@ def finish(pixels: torch.Tensor, positions: Positions, views: Views, *, flipped:
     if augment.rotation:
         pixels = _rotate(pixels, views.angles(positions))
     if augment.trivial_augment:
-        pixels = trivial_augment(pixels, *views.operations(positions, OPERATIONS))
+        pixels = trivial_augment(pixels, *views.operations(positions))
     images = as_float(pixels)
     if augment.color_jitter:
-        images = _jitter(images, views.jitters(positions))
+        images = _jitter(images, views.jitters(positions), views.jitter_orders(positions))
     images = normalize_(images, views.preprocessing)
     if augment.cutout:
         _cut_out_(images, views.cutouts(positions), augment.cutout)
@@ -98,15 +101,21 @@ def _rotate(pixels: torch.Tensor, angles: NDArray[np.float64]) -> torch.Tensor:
     return warp(pixels, np.array([[cos, sin, none], [-sin, cos, none]]))
 
 
-def _jitter(images: torch.Tensor, factors: NDArray[np.float64]) -> torch.Tensor:
-    """Brightness, contrast and saturation commute until they are clipped, so one colour matrix does all."""
-    brightness, contrast, saturation = factors.T[:, :, None, None]
-    grey = np.broadcast_to(GREY[:, None], (3, 3))
-    own = brightness * contrast * (saturation * np.eye(3) + (1 - saturation) * grey)
-    of_own, of_mean = send(np.stack([own, brightness * (1 - contrast) * grey]), torch.float32, images.device)
-    mean = images.mean(1).mean(1, keepdim=True)
+def _jitter(images: torch.Tensor, factors: NDArray[np.float64], orders: NDArray[np.int64]) -> torch.Tensor:
+    """Brightness, contrast and saturation, in each image's own order and clipped after each.
+
+    They blend with black, the mean grey and each pixel's grey, so each is a matrix on a colour and the mean.
+    """
+    factor, kind = np.take_along_axis(factors, orders, 1).T[..., None, None], orders.T[..., None, None]
+    grey = (1 - factor) * np.broadcast_to(GREY[:, None], (3, 3))
+    turns = np.stack([factor * np.eye(3) + (kind == 2) * grey, (kind == 1) * grey], 1)
     with torch.autocast(images.device.type, enabled=False):
-        return torch.baddbmm(mean @ of_mean, images.flatten(1, 2), of_own).clamp_(0, 255).view_as(images)
+        for of_own, of_mean in send(turns, torch.float32, images.device):
+            mean = images.mean(1).mean(1, keepdim=True)
+            images = (
+                torch.baddbmm(mean @ of_mean, images.flatten(1, 2), of_own).clamp_(0, 255).view_as(images)
+            )
+    return images
 
 
 def _cut_out_(images: torch.Tensor, corners: NDArray[np.int64], side: int) -> None:

@@ -5,8 +5,6 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.functional import pad
 
-GREY = np.array([0.299, 0.587, 0.114])
-
 
 def send(values: NDArray[np.generic], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     tensor = torch.as_tensor(values, dtype=dtype)

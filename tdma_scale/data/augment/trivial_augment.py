@@ -1,80 +1,83 @@
-"""TrivialAugment (Müller and Hutter, 2021) on whole batches: one operation an image, at a random strength."""
+"""TrivialAugmentWide (Müller and Hutter, 2021): one operation an image, at a random one of 31 magnitudes.
 
-from collections.abc import Callable
+It is torchvision's, but for whole batches in which each image has its own magnitude.
+"""
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import avg_pool2d
 
-from tdma_scale.data.augment.pixel_ops import GREY, send, warp
+from tdma_scale.data.augment.pixel_ops import send, warp
 
-# A warp is (rows' slope along columns, columns' slope along rows, shift down, shift right, angle), at most.
-_WARPS = np.diag([0.99, 0.99, 0.45, 0.45, np.radians(135)])
-_BLEND = 0.99
-
-
-def _grey(images: Tensor) -> Tensor:
-    return (images * send(GREY, torch.float32, images.device)).sum(3, keepdim=True)
-
-
-def _away_from(base: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
-    return lambda images, level: images + _BLEND * level * (images - base(images))
-
-
-def _blurred(images: Tensor) -> Tensor:
-    return avg_pool2d(images.permute(0, 3, 1, 2), 3, 1, 1, count_include_pad=False).permute(0, 2, 3, 1)
-
-
-def _posterize(images: Tensor, level: Tensor) -> Tensor:
-    step = 2 ** (6 * level.abs()).round()
-    return (images / step).floor() * step
-
-
-def _solarize(images: Tensor, level: Tensor) -> Tensor:
-    return images.where(images < 256 * (1 - level.abs()), 255 - images)
-
-
-def _autocontrast(images: Tensor, _level: Tensor) -> Tensor:
-    low, high = images.amin((1, 2), keepdim=True), images.amax((1, 2), keepdim=True)
-    return ((images - low) * 255 / (high - low)).where(high > low, images)
-
-
-def _equalize(images: Tensor, _level: Tensor) -> Tensor:
-    """Each value becomes the share of its channel's pixels at or below it."""
-    values = images.flatten(1, 2).long()
-    counts = images.new_zeros(len(images), 256, 3).scatter_add_(
-        1, values, torch.ones_like(images).flatten(1, 2)
-    )
-    return (counts.cumsum(1) * (255 / values.shape[1])).gather(1, values).view_as(images)
-
-
-COLOUR_OPERATIONS = (
-    _away_from(torch.zeros_like),  # brightness
-    _away_from(_grey),  # saturation
-    _away_from(lambda images: _grey(images).mean((1, 2), keepdim=True)),  # contrast
-    _away_from(_blurred),  # sharpness
-    _posterize,
-    _solarize,
-    _autocontrast,
-    _equalize,
+_WARPS = ("ShearY", "ShearX", "TranslateY", "TranslateX", "Rotate")
+_COLOURS = (
+    "Brightness",
+    "Color",
+    "Contrast",
+    "Sharpness",
+    "Posterize",
+    "Solarize",
+    "AutoContrast",
+    "Equalize",
 )
-OPERATIONS = len(_WARPS) + len(COLOUR_OPERATIONS) + 1  # the last one does nothing
+OPERATIONS = (*_WARPS, *_COLOURS, "Identity")
+MAGNITUDES = 31
+_SHEAR, _SHIFT, _DEGREES, _BLEND, _LOST_BITS = (
+    0.99,
+    32,
+    135,
+    0.99,
+    6,
+)  # the most of each; a shift is in pixels
 
 
 def trivial_augment(pixels: Tensor, operations: NDArray[np.int64], levels: NDArray[np.float64]) -> Tensor:
-    """Vary uint8 [batch, size, size, 3]. `levels` run from -1 to 1."""
-    device, varied = pixels.device, pixels.clone()
+    """Vary uint8 [batch, size, size, 3]. `operations` index `OPERATIONS`, and `levels` run from -1 to 1."""
+    varied = pixels.clone()
     if len(rows := np.flatnonzero(operations < len(_WARPS))):
-        down_slope, right_slope, down, right, angle = (_WARPS[operations[rows]] * levels[rows, None]).T
-        cos, sin, size = np.cos(angle), np.sin(angle), pixels.shape[1]
-        maps = np.array([[cos, sin + down_slope, down * size], [right_slope - sin, cos, right * size]])
-        chosen = send(rows, torch.int64, device)
-        varied[chosen] = warp(pixels[chosen], maps)
-    for number, operation in enumerate(COLOUR_OPERATIONS, len(_WARPS)):
+        chosen = send(rows, torch.int64, pixels.device)
+        varied[chosen] = warp(pixels[chosen], _maps(operations[rows], levels[rows], pixels.shape[1]))
+    for number, name in enumerate(_COLOURS, len(_WARPS)):
         if len(rows := np.flatnonzero(operations == number)):
-            chosen = send(rows, torch.int64, device)
-            level = send(levels[rows, None, None, None], torch.float32, device)
-            varied[chosen] = operation(pixels[chosen].float(), level).round_().clamp_(0, 255).to(torch.uint8)
+            chosen = send(rows, torch.int64, pixels.device)
+            images = _recoloured(name, pixels[chosen].permute(0, 3, 1, 2), levels[rows, None, None, None])
+            varied[chosen] = images.permute(0, 2, 3, 1)
     return varied
+
+
+def _maps(operations: NDArray[np.int64], levels: NDArray[np.float64], size: int) -> NDArray[np.float64]:
+    """As `warp` takes them. A shear holds the top left corner still, and a rotation the centre."""
+    most = np.diag([_SHEAR, _SHEAR, _SHIFT, _SHIFT, np.radians(_DEGREES)])
+    shear_y, shear_x, down, right, angle = (most[operations] * levels[:, None]).T
+    cos, sin = np.cos(angle), np.sin(angle)
+    source_row = [cos, shear_y + sin, shear_y * size / 2 - np.trunc(down)]
+    source_column = [shear_x - sin, cos, shear_x * size / 2 - np.trunc(right)]
+    return np.array([source_row, source_column])
+
+
+def _recoloured(name: str, images: Tensor, levels: NDArray[np.float64]) -> Tensor:
+    """uint8 [batch, 3, size, size]."""
+    from torchvision.transforms.v2 import functional
+
+    def blended_with(base: Tensor | int) -> Tensor:
+        factors = send(1 + _BLEND * levels, torch.float32, images.device)
+        return (base + factors * (images.float() - base)).clamp_(0, 255).to(torch.uint8)
+
+    shares = np.abs(levels).clip(max=1)
+    match name:
+        case "Brightness":
+            return blended_with(0)
+        case "Color":
+            return blended_with(functional.rgb_to_grayscale(images))
+        case "Contrast":
+            return blended_with(functional.rgb_to_grayscale(images).float().mean((2, 3), keepdim=True))
+        case "Sharpness":
+            with torch.autocast(images.device.type, enabled=False):
+                return blended_with(functional.adjust_sharpness(images, 0))
+        case "Posterize":
+            return images & send(256 - 2 ** np.rint(_LOST_BITS * shares), torch.uint8, images.device)
+        case "Solarize":
+            return images.where(images < send(255 * (1 - shares), torch.float32, images.device), 255 - images)
+    stretched: Tensor = (functional.autocontrast if name == "AutoContrast" else functional.equalize)(images)
+    return stretched

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from tdma_scale.data.augment.trivial_augment import MAGNITUDES, OPERATIONS
 from tdma_scale.data.transforms import ImageAugment, Preprocessing
 from tdma_scale.shards.sampling.plan import random_key, uniform
 
@@ -77,15 +78,20 @@ class Views:
         """In radians, counter-clockwise."""
         return (2 * self._uniform("rotation", positions, 1)[:, 0] - 1) * math.radians(self.augment.rotation)
 
-    def operations(self, positions: Positions, count: int) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-        """One of `count` operations for each image, and its signed strength."""
+    def operations(self, positions: Positions) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """One of TrivialAugment's operations for each image, and its signed level."""
         which, level = self._uniform("operation", positions, 2).T
-        return (which * count).astype(np.int64), (2 * level - 1) * self.augment.trivial_augment
+        level = np.trunc((2 * level - 1) * MAGNITUDES) / (MAGNITUDES - 1)
+        return (which * len(OPERATIONS)).astype(np.int64), level.clip(-1, 1) * self.augment.trivial_augment
 
     def jitters(self, positions: Positions) -> NDArray[np.float64]:
         """Factors for brightness, contrast and saturation."""
         least, most = max(1 - self.augment.color_jitter, 0), 1 + self.augment.color_jitter
         return least + (most - least) * self._uniform("jitter", positions, 3)
+
+    def jitter_orders(self, positions: Positions) -> NDArray[np.int64]:
+        """Which of the three is applied first, second and third."""
+        return self._uniform("jitter order", positions, 3).argsort(1)
 
     def cutouts(self, positions: Positions) -> NDArray[np.int64]:
         """Each square's top and left. Its centre is anywhere in the image, so it may hang over the edge."""
