@@ -14,6 +14,7 @@ from PIL import Image
 
 from tdma_scale.errors import DatasetError
 from tdma_scale.shards.images import IMAGE_SUFFIXES
+from tdma_scale.shards.sources.omissions import Omissions
 from tdma_scale.shards.sources.samples import TEST, TRAIN, Sample, Source, choose_split
 from tdma_scale.shards.write.selection import long_tail_counts
 
@@ -41,7 +42,12 @@ def is_cifar(source: Path) -> bool:
 
 
 def read_cifar(
-    source: Path, spool: BinaryIO, split: str | None, imbalance_factor: float | None, seed: int
+    source: Path,
+    spool: BinaryIO,
+    split: str | None,
+    imbalance_factor: float | None,
+    seed: int,
+    omissions: Omissions,
 ) -> Source:
     """Read the images, thinning the train split to the published long-tail subset."""
     try:
@@ -63,7 +69,9 @@ def read_cifar(
             if name == TRAIN and imbalance_factor is not None:
                 rows = _published_subset(labels, len(names), imbalance_factor, seed)
             found.splits[name] = [
-                Sample.spooled(f"{name}#{row}", str(labels[row]), _png(images[row]), spool) for row in rows
+                Sample.spooled(f"{name}#{row}", str(labels[row]), _png(images[row]), spool)
+                for row in rows
+                if not omissions.exclude(f"{name}#{row}")
             ]
         return found
     except DatasetError:

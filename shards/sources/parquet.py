@@ -1,14 +1,16 @@
 """Hugging Face image datasets: Parquet files that hold the images' bytes."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from tdma_scale.errors import DatasetError
-from tdma_scale.shards.sources.rows import choose_label_column
+from tdma_scale.shards.sources.groups import group_in
+from tdma_scale.shards.sources.omissions import Omissions
 from tdma_scale.shards.sources.samples import (
     TRAIN,
     Sample,
@@ -17,9 +19,24 @@ from tdma_scale.shards.sources.samples import (
     choose_split,
     split_in_name,
 )
+from tdma_scale.shards.sources.tables.headings import (
+    NamedColumns,
+    find_column,
+    group_remarks,
+    likely_label_columns,
+    which_column,
+)
 from tdma_scale.shards.walking import is_litter
 
 _ROWS_AT_ONCE = 64
+
+
+class _Columns(NamedTuple):
+    images: str
+    labels: str
+    groups: str | None
+    unused: list[str]
+    names: dict[str, str]  # of each label's number
 
 
 def find_parquet(source: Path) -> list[Path]:
@@ -42,10 +59,14 @@ def read_parquet(
     files: Sequence[Path],
     spool: BinaryIO,
     split: str | None,
-    image_column: str | None,
-    label_column: str | None,
+    wanted: NamedColumns,
+    group_pattern: re.Pattern[str] | None,
+    omissions: Omissions,
 ) -> Source:
     root = source if source.is_dir() else source.parent
+    files = [file for file in files if not omissions.exclude(str(file.relative_to(root)))]
+    if not files:
+        raise DatasetError(f"--exclude leaves none of the Parquet files in {source}. Leave out less.")
     splits = _by_split(root, files, split)
     rows = 0
     for members in splits.values():
@@ -55,26 +76,35 @@ def read_parquet(
     check_image_count(rows, source)
 
     found = Source({})
-    number_names: dict[str, str] | None = None
     for name, members in splits.items():
         samples, unlabelled = found.splits.setdefault(name, []), found.unusable.setdefault(name, {})
         for file in members:
             with _opened(file) as parquet:
-                images, labels, names = _columns(parquet.schema_arrow, image_column, label_column, file)
-                if number_names not in (None, names):
+                columns = _columns(parquet.schema_arrow, wanted, file)
+                if found.number_names not in (None, columns.names):
                     raise DatasetError(
                         f"{file} numbers its classes differently from {files[0]}. Shard each alone."
                     )
-                number_names = names
-                for row, (image, label) in enumerate(_rows(parquet, images, labels)):
+                found.number_names = columns.names
+                for row, (image, label, group) in enumerate(_rows(parquet, columns)):
                     origin = f"{file.relative_to(root)}#{row}"
+                    path = (image.get("path") if isinstance(image, dict) else None) or origin
+                    if omissions.exclude(origin, path):
+                        continue
                     if label in (None, -1, "") or label != label:  # -1 is the Hub's mark for a hidden label
                         unlabelled[origin] = "no label"
                     else:
-                        samples.append(_sample(origin, _label_text(label), image, root, spool))
-        if not samples:
-            raise DatasetError(f"{members[0]} has no labelled images. Name another split with --split.")
-    found.number_names = number_names
+                        group = group_in(path, group_pattern) if group_pattern else _text(group)
+                        samples.append(
+                            _sample(origin, _text(label), image, root, spool)._replace(group=group)
+                        )
+        if unlabelled and not samples:
+            if split is not None or name == TRAIN or len(splits) == 1:
+                raise DatasetError(f"{members[0]} has no labelled images. Name another split with --split.")
+            del found.splits[name], found.unusable[name]
+            found.remarks.append(f"Left out the split {name!r}, which has no labels.")
+    if wanted.group is None and group_pattern is None:
+        found.remarks += group_remarks(columns.unused, source)
     return found
 
 
@@ -122,38 +152,58 @@ def _image_columns(schema: Any) -> list[str]:
     ]
 
 
-def _columns(
-    schema: Any, image_column: str | None, label_column: str | None, file: Path
-) -> tuple[str, str, dict[str, str]]:
-    """The columns of images and of labels, and the name of each label's number."""
+def _columns(schema: Any, wanted: NamedColumns, file: Path) -> _Columns:
     from pyarrow import types
 
-    candidates = _image_columns(schema)
-    images = [name for name in candidates if name == (image_column or "image")]
-    if not (images or (len(candidates) == 1 and image_column is None)):
+    def one(found: Sequence[int | None], among: dict[int, str], holds: str, option: str) -> str:
+        if len(found) != 1 or found[0] is None or found[0] not in among:
+            raise which_column(file, holds, option, list(among.values()))
+        return among.pop(found[0])
+
+    headings, binary = schema.names, _image_columns(schema)
+    if not binary:
+        raise DatasetError(f"{file} has no column of image bytes. Save a table of paths as CSV.")
+    pictures = {n: name for n, name in enumerate(headings) if name in binary}
+    free = {
+        n: name
+        for n, name in enumerate(headings)
+        if n not in pictures and not types.is_nested(schema[n].type)
+    }
+    usual = [n for n in pictures if pictures[n] == "image"] or list(pictures)
+    images = one(
+        [find_column(headings, wanted.path)] if wanted.path else usual, pictures, "images", "--path-column"
+    )
+    groups = (
+        one([find_column(headings, wanted.group)], free, "groups", "--group-column") if wanted.group else None
+    )
+    others = {n: name for n, name in enumerate(headings) if name not in (*binary, groups)}
+    meant = [find_column(headings, wanted.label)] if wanted.label else likely_label_columns(others)
+    if len(meant) == 1 and meant[0] in others.keys() - free.keys():
         raise DatasetError(
-            f"Which column of {file} holds the images? Name one with --path-column: {', '.join(candidates)}."
-            if candidates
-            else f"{file} has no column of image bytes. Save a table of paths as CSV."
+            f"The column {headings[meant[0]]!r} of {file} holds several values a row, and an image "
+            "has one label. Name a column of single labels with --label-column."
         )
-    plain = [
-        column.name for column in schema if column.name not in candidates and not types.is_nested(column.type)
-    ]
-    labels = choose_label_column(plain, label_column, file)
+    labels = one(meant if wanted.label else likely_label_columns(free), free, "labels", "--label-column")
     try:
         names = json.loads(schema.metadata[b"huggingface"])["info"]["features"][labels]["names"]
     except (KeyError, TypeError, ValueError):
         names = []
-    return (images or candidates)[0], labels, {str(number): str(name) for number, name in enumerate(names)}
+    return _Columns(
+        images, labels, groups, list(free.values()), {str(n): str(name) for n, name in enumerate(names)}
+    )
 
 
-def _rows(parquet: Any, images: str, labels: str) -> Iterator[tuple[Any, Any]]:
-    for batch in parquet.iter_batches(_ROWS_AT_ONCE, columns=[images, labels], use_threads=False):
-        yield from zip(batch[images].to_pylist(), batch[labels].to_pylist(), strict=True)
+def _rows(parquet: Any, columns: _Columns) -> Iterator[tuple[Any, Any, Any]]:
+    names = [name for name in (columns.images, columns.labels, columns.groups) if name is not None]
+    for batch in parquet.iter_batches(_ROWS_AT_ONCE, columns=names, use_threads=False):
+        for row in batch.to_pylist():
+            yield row[columns.images], row[columns.labels], row.get(columns.groups)
 
 
-def _label_text(label: object) -> str:
-    return str(int(label) if isinstance(label, float) and label.is_integer() else label)
+def _text(value: object) -> str:
+    if value is None or value != value:
+        return ""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _sample(origin: str, label: str, image: Any, root: Path, spool: BinaryIO) -> Sample:

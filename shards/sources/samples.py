@@ -6,10 +6,11 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import BinaryIO, NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple
 
 from tdma_scale.errors import DatasetError, UserError
 from tdma_scale.shards.images import UnreadableImage
+from tdma_scale.shards.walking import link_fault
 
 MAX_IMAGES = 50_000_000  # in one source
 MAX_FILE_BYTES = 1 << 30
@@ -19,8 +20,6 @@ _USUAL_SPLITS = {
     **dict.fromkeys(["val", "valid", "validation"], VAL),
     **dict.fromkeys(["test", "testing"], TEST),
 }
-
-Item = TypeVar("Item")
 
 
 class Sample(NamedTuple):
@@ -32,13 +31,13 @@ class Sample(NamedTuple):
     group: str = ""  # images of one subject share it, and are held out together; empty: on its own
 
     @classmethod
-    def of_file(cls, origin: str, label: str, file: str) -> "Sample":
+    def of_file(cls, origin: str, label: str, file: str, group: str = "") -> "Sample":
         """A whole file. If it is missing, `read` says so, and it is listed with the unreadable ones."""
         try:
             size = os.stat(file).st_size  # noqa: PTH116 (a Path for each file doubles the time to list)
         except OSError:
             size = 0
-        return cls(origin, label, file, size)
+        return cls(origin, label, file, size, 0, group)
 
     @classmethod
     def spooled(cls, origin: str, label: str, data: bytes, spool: BinaryIO) -> "Sample":
@@ -57,10 +56,9 @@ class Sample(NamedTuple):
                 return os.pread(descriptor, self.size, self.offset)
             finally:
                 os.close(descriptor)
-        except FileNotFoundError:
-            raise UnreadableImage("no such file") from None
         except OSError as error:
-            raise UnreadableImage(str(error.strerror).lower()) from error
+            cause = "no such file" if isinstance(error, FileNotFoundError) else str(error.strerror).lower()
+            raise UnreadableImage(link_fault(self.file) or cause) from error
 
 
 @dataclass
@@ -126,6 +124,10 @@ def some(names: Iterable[str]) -> str:
     """The first few names, for a message."""
     first = list(islice(names, 4))
     return ", ".join(map(repr, first[:3])) + (", …" if len(first) > 3 else "")
+
+
+def counted(count: int, thing: str, things: str = "") -> str:
+    return f"{count:,} {thing if count == 1 else things or thing + 's'}"
 
 
 def itemise(problems: Mapping[str, str], most: int = 50) -> str:

@@ -20,8 +20,31 @@ def shard(
     list_file: Annotated[
         Path | None, Option("--list", help="A table or `path label` list of images in the folder SOURCE.")
     ] = None,
-    path_column: Annotated[str | None, Option(help="The column of images, if that is unclear.")] = None,
-    label_column: Annotated[str | None, Option(help="The column of labels, if that is unclear.")] = None,
+    path_column: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The column of images, by heading or number, if that is unclear."),
+    ] = None,
+    label_column: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The column of labels, likewise. One-hot columns: cat,dog,bird."),
+    ] = None,
+    class_level: Annotated[
+        str | None,
+        Option(metavar="LEVEL", help="Which nested folders are the classes: 1, 2, `last`, or 1,2 for both."),
+    ] = None,
+    exclude: Annotated[
+        list[str] | None,
+        Option(metavar="GLOB", help="Leave out files or folders, such as '*_mask.png'. Repeats."),
+    ] = None,
+    drop_label: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Leave out a class. Repeats.")
+    ] = None,
+    keep_masks: Annotated[
+        bool, Option("--keep-masks", help="Take files that look like masks as pictures.")
+    ] = False,
+    whole_labels: Annotated[
+        bool, Option("--whole-labels", help="Take a cell that looks like several labels as one class.")
+    ] = False,
     class_names: ClassNames = None,
     imbalance_factor: Annotated[
         float | None,
@@ -38,6 +61,13 @@ def shard(
     holdout: Annotated[
         float | None,
         Option(metavar="FRACTION", help="Move this share of each training class to a split `val`."),
+    ] = None,
+    group_column: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Images that share this column stay on one side of --holdout."),
+    ] = None,
+    group_pattern: Annotated[
+        str | None, Option(metavar="REGEX", help="Likewise, images in whose paths this finds the same text.")
     ] = None,
     skip_unreadable: SkipUnreadable = False,
     workers: WorkerCount = None,
@@ -58,6 +88,13 @@ def shard(
             list_file=list_file,
             path_column=path_column,
             label_column=label_column,
+            class_level=class_level,
+            exclude=exclude or (),
+            drop_labels=drop_label or (),
+            keep_masks=keep_masks,
+            whole_labels=whole_labels,
+            group_column=group_column,
+            group_pattern=group_pattern,
             class_names=class_names,
             imbalance_factor=imbalance_factor,
             seed=seed,
