@@ -1,18 +1,27 @@
-"""Checks of a finished dataset: identical images where they mislead, and damaged files."""
+"""Checks of a finished dataset: copies where they mislead, and damaged files."""
 
 import hashlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tdma_scale.errors import DatasetError
+from tdma_scale.errors import DatasetError, UserError
 from tdma_scale.shards.dataset import Dataset
 from tdma_scale.shards.format.manifest import Manifest, StoredFile
+from tdma_scale.shards.images import quiet_decoders
+from tdma_scale.shards.near_copies import FINGERPRINT, Fingerprints, Numbers, clusters
 from tdma_scale.shards.workers import usable_cores
+from tdma_scale.shards.write.checking import Rendering, check_image
 
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+MOST_FETCHED = 1_000_000_000  # bytes of images that are downloaded to look for near-copies
+_BATCH = 64  # images
 _BLOCK = 1 << 20
 
 
@@ -25,34 +34,68 @@ class Copy:
 
 @dataclass(frozen=True)
 class Duplicates:
-    """Groups of identical source files."""
+    """Sets of copies that mislead."""
 
     across_labels: list[list[Copy]]  # at least one of the labels is wrong
     across_splits: list[list[Copy]]  # the score on the later split is too good
 
 
-def find_duplicates(dataset: Dataset) -> Duplicates:
+@dataclass(frozen=True)
+class Findings:
+    copies: Duplicates  # identical files and near-copies
+    identical: Duplicates
+    identical_only: str | None  # why near-copies were not looked for
+
+
+def find_duplicates(dataset: Dataset, progress: "Progress | None" = None) -> Findings:
     names = list(dataset.manifest.splits)
     origins = [dataset.origins(name) for name in names]
-    starts = np.cumsum([0, *(len(origin.digests) for origin in origins)])
+    paths = [path for origin in origins for path in origin.paths]
     digests = np.concatenate([origin.digests for origin in origins])
-    order = np.argsort(digests, kind="stable")
-    digests = digests[order]
-    labels = np.concatenate([dataset.index(name).label for name in names])[order]
-    splits = np.searchsorted(starts, order, side="right") - 1
+    labels = np.concatenate([dataset.index(name).label for name in names])
+    splits = np.repeat(np.arange(len(names)), [len(origin.paths) for origin in origins])
 
     def copy(row: int) -> Copy:
-        split = splits[row]
-        path = origins[split].paths[order[row] - starts[split]]
-        return Copy(names[split], path, dataset.manifest.classes[labels[row]].id)
+        return Copy(names[splits[row]], paths[row], dataset.manifest.classes[labels[row]].id)
 
-    found = []
-    for column in (labels, splits):
-        mixed = np.unique(digests[1:][(digests[1:] == digests[:-1]) & (column[1:] != column[:-1])])
-        bounds = zip(np.searchsorted(digests, mixed), np.searchsorted(digests, mixed, "right"), strict=True)
-        groups = [[copy(row) for row in range(first, last)] for first, last in bounds]
-        found.append(sorted(groups, key=lambda group: group[0].path))
-    return Duplicates(*found)
+    def misleading(numbers: Numbers) -> Duplicates:
+        order = numbers.argsort(kind="stable")
+        ordered, found = numbers[order], []
+        for column in (labels[order], splits[order]):
+            mixed = np.unique(ordered[1:][(ordered[1:] == ordered[:-1]) & (column[1:] != column[:-1])])
+            bounds = zip(ordered.searchsorted(mixed), ordered.searchsorted(mixed, "right"), strict=True)
+            sets = [[copy(row) for row in order[first:last]] for first, last in bounds]
+            found.append(sorted(sets, key=lambda copies: copies[0].path))
+        return Duplicates(*found)
+
+    identical = misleading(clusters(digests))
+    stored = dict(zip(names, (origin.fingerprints for origin in origins), strict=True))
+    unread = [dataset.manifest.splits[name] for name in names if stored[name] is None]
+    if "://" in dataset.name and sum(tar.bytes for split in unread for tar in split.shards) > MOST_FETCHED:
+        return Findings(identical, identical, "they are too many to download. Inspect a local copy.")
+    try:
+        fingerprints = [
+            _fingerprints(dataset, name, progress) if known is None else known
+            for name, known in stored.items()
+        ]
+    except (UserError, OSError) as error:
+        return Findings(identical, identical, str(error))
+    return Findings(misleading(clusters(digests, np.concatenate(fingerprints))), identical, None)
+
+
+@quiet_decoders()
+def _fingerprints(dataset: Dataset, split: str, progress: "Progress | None") -> Fingerprints:
+    """From the images, for a split whose index has none."""
+    count, reader, found = len(dataset.index(split)), dataset.reader(split), bytearray()
+    check = partial(check_image, rendering=Rendering(window=dataset.manifest.window))
+    task = progress.add_task(f"Reading {split}", total=count) if progress is not None else None
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        for first in range(0, count, _BATCH):
+            files = reader.read(np.arange(first, min(first + _BATCH, count)))
+            found += b"".join(image.fingerprint for image in pool.map(check, files))
+            if progress is not None and task is not None:
+                progress.advance(task, len(files))
+    return np.frombuffer(found, FINGERPRINT)
 
 
 def stored_files(manifest: Manifest) -> list[StoredFile]:
@@ -67,16 +110,6 @@ def check_files(dataset: Dataset) -> Iterator[tuple[StoredFile, str | None]]:
         yield from zip(files, pool.map(partial(_fault, dataset), files), strict=True)
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def check_counts(dataset: Dataset) -> dict[str, str]:
-    """The manifest has no checksum of its own, so compare it with the indexes, which have."""
-    classes = len(dataset.manifest.classes)
-    return {
-        name: "the manifest's class counts are not those of the split's index"
-        for name, split in dataset.manifest.splits.items()
-        if np.bincount(dataset.index(name).label, minlength=classes).tolist() != split.class_counts
-    }
 
 
 def _fault(dataset: Dataset, file: StoredFile) -> str | None:

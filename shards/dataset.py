@@ -28,13 +28,8 @@ class Dataset:
 
     def index(self, split: str) -> Index:
         if split not in self._indexes:
-            stored = self.manifest.split(split)
-            index = load_index(self._store.checked_path(stored.index))
-            if len(index) != stored.samples or (len(index) and index.shard[-1] >= len(stored.shards)):
-                raise DatasetError(
-                    f"The manifest of {self.name} does not fit {stored.index.path}. Shard the images again."
-                )
-            self._indexes[split] = index
+            path = self._store.checked_path(self.manifest.split(split).index)
+            self._indexes[split] = load_index(path, self.manifest, split, self.name)
         return self._indexes[split]
 
     def origins(self, split: str) -> Origins:

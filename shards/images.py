@@ -102,9 +102,11 @@ def upright_rgb(image: Image.Image, window: Window | None = None) -> Image.Image
         image.load()
         levels = image
     # After decoding, since a PNG's EXIF may follow its pixels and a TIFF turns itself as it loads.
-    turn = _UPRIGHT.get(orientation(image))
-    levels = _rgb(levels)
-    return levels if turn is None else levels.transpose(turn)
+    return turned(_rgb(levels), orientation(image))
+
+
+def turned(image: Image.Image, orientation: int) -> Image.Image:
+    return image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image
 
 
 def orientation(image: Image.Image) -> int:

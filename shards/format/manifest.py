@@ -52,6 +52,7 @@ class Manifest:
     splits: dict[str, Split]
     label_numbers: dict[str, str] = field(default_factory=dict)  # a source's own number for a class: its id
     window: tuple[float, float] | None = None  # the values of black and white in images deeper than 8 bits
+    window_open: bool = False  # no deep image is in the dataset yet, so a later split may choose the window
 
     def split(self, name: str) -> Split:
         if name not in self.splits:
@@ -84,7 +85,8 @@ class Manifest:
             }
             classes = [ClassName(**name) for name in stored["classes"]]
             window = None if stored.get("window") is None else _window(*stored["window"])
-            manifest = cls(classes, splits, stored.get("label_numbers", {}), window)
+            numbers, window_open = stored.get("label_numbers", {}), stored.get("window_open", False)
+            manifest = cls(classes, splits, numbers, window, window_open)
             fault = manifest._fault()
         except DatasetError:
             raise

@@ -5,13 +5,14 @@ import json
 import os
 import tarfile
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tdma_scale.errors import DatasetError
 from tdma_scale.shards.format.manifest import Manifest
-from tdma_scale.shards.images import IMAGE_SUFFIXES, UnreadableImage
+from tdma_scale.shards.images import IMAGE_SUFFIXES, UnreadableImage, quiet_decoders
 from tdma_scale.shards.sources.classes import settle_classes
 from tdma_scale.shards.sources.samples import (
     Sample,
@@ -24,9 +25,17 @@ from tdma_scale.shards.sources.samples import (
 )
 from tdma_scale.shards.walking import is_litter
 from tdma_scale.shards.workers import Workers
-from tdma_scale.shards.write.checking import check_image, digest
-from tdma_scale.shards.write.records import Contents, Shard, seal, usable_shards, write_index
+from tdma_scale.shards.write.checking import Rendering, check_image, digest
+from tdma_scale.shards.write.records import (
+    Contents,
+    Shard,
+    remark_on_clipped,
+    seal,
+    usable_shards,
+    write_index,
+)
 from tdma_scale.shards.write.staging import staging
+from tdma_scale.shards.write.windowing import with_window
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -43,6 +52,7 @@ def index_shards(
     skip_unreadable: bool = False,
     workers: int | None = None,
     progress: "Progress | None" = None,
+    remark: Callable[[str], None] = lambda _: None,
 ) -> Manifest:
     """Add a split made of `shards`: tars, folders of tars, or patterns like `train-{000..099}.tar`."""
     check_split_name(split)
@@ -52,20 +62,29 @@ def index_shards(
     tars = list(
         dict.fromkeys(tar.parent.resolve() / tar.name for one in shards for tar in _tars(str(one), split))
     )
-    with staging(dataset) as stage:
-        scanned = Workers(workers, progress).run(_scan, tars, [1] * len(tars), f"Indexing {split}")
-        check_image_count(sum(len(shard.origins) for shard in scanned), f"The split {split!r}")
-        skipped = {origin: why for shard in scanned for origin, why in shard.unreadable.items()}
+    with staging(dataset) as stage, Workers(workers, progress) as pool:
+
+        def scan(rendering: Rendering) -> list[Shard]:
+            return pool.run(partial(_scan, rendering=rendering), tars, [1] * len(tars), f"Indexing {split}")
+
+        def samples() -> list[list[Sample]]:
+            listed = pool.run(_samples, tars, [1] * len(tars), f"Listing {split}")
+            return [[sample for usable, _ in listed for sample in usable]]
+
+        scanned, rendering = with_window(scan, None, stage.existing, samples, pool, remark)
+        check_image_count(sum(len(shard.rows) for shard in scanned), f"The split {split!r}")
+        skipped = {origin: why for shard in scanned for origin, why in shard.contents.unreadable.items()}
         usable = usable_shards(split, scanned, skipped)
         if not skip_unreadable:
             refuse_unusable(skipped)
-        labels = {label for shard in usable for label in shard.labels}
+        labels = {label for shard in usable for label in shard.contents.labels}
         classes = settle_classes(stage.existing, labels, {}, class_names)
         positions = classes.positions
         numbers = {label: positions[name] for label, name in classes.ids.items()}
         paths = [os.path.relpath(shard.path, dataset.resolve()) for shard in usable]
-        entry = write_index(stage.folder, split, usable, paths, numbers, len(positions), skipped)
-        return stage.commit(classes.names, {split: entry}, classes.label_numbers)
+        entry = write_index(stage.folder, split, usable, paths, numbers, list(positions), skipped)
+        remark_on_clipped(usable, remark)
+        return stage.commit(classes.names, {split: entry}, classes.label_numbers, rendering)
 
 
 def _tars(pattern: str, split: str) -> list[Path]:
@@ -97,25 +116,35 @@ def _tars_of_split(folder: Path, split: str) -> list[Path]:
     return splits.popitem()[1] if len(splits) == 1 else choose_split(splits, split, folder)[split]
 
 
-def _scan(path: Path) -> Shard:
-    contents = Contents()
+@quiet_decoders()
+def _scan(path: Path, rendering: Rendering) -> Shard:
+    samples, unlabelled = _samples(path)
+    contents = Contents(unreadable=unlabelled)
+    for sample in samples:
+        try:
+            image = check_image(sample.read(), rendering)
+        except UnreadableImage as error:
+            contents.unreadable[sample.origin] = str(error)
+            continue
+        contents.add(sample, image, digest(image.data), sample.offset, sample.offset + sample.size)
+    return seal(path, contents)
+
+
+def _samples(path: Path) -> tuple[list[Sample], dict[str, str]]:
+    """The tar's images that have a label, in order, and what is wrong with each other sample."""
+    samples, faults = [], {}
     for image, label in sorted(_pairs(_members(path)), key=lambda pair: pair[0].offset):
+        origin = f"{path.name}/{image.origin}"
         try:
             if label is None:
                 raise UnreadableImage("no label: its sample needs a .cls, or a .json with a `label`")
             text = _label(label)
             if image is label:
                 raise UnreadableImage("a label with no image")
-            data = image.read()
-            shape = check_image(data).shape
+            samples.append(image._replace(origin=origin, label=text))
         except UnreadableImage as error:
-            contents.unreadable[f"{path.name}/{image.origin}"] = str(error)
-            continue
-        contents.rows.append((image.offset, image.size, image.offset + image.size, digest(data)))
-        contents.origins.append(f"{path.name}/{image.origin}")
-        contents.labels.append(text)
-        contents.shapes.add(shape)
-    return seal(path, contents)
+            faults[origin] = str(error)
+    return samples, faults
 
 
 def _members(path: Path) -> list[Sample]:

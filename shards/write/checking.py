@@ -1,56 +1,110 @@
-"""Proves that an image decodes, as cheaply as that can be done, and shrinks it if asked."""
+"""Proves that an image decodes, as cheaply as that can be done, takes its fingerprint, and shrinks it."""
 
 import hashlib
 import io
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
+import simplejpeg
 from PIL import Image
 
-from tdma_scale.shards.images import opened, orientation, upright_rgb
+from tdma_scale.shards.deep_images import is_deep
+from tdma_scale.shards.images import Window, opened, orientation, turned, upright_rgb
+from tdma_scale.shards.near_copies import SIDE, fingerprint
 
 JPEG_QUALITY = 90
 LOSSLESS_UP_TO = 64  # pixels on the short side: below this, JPEG's 8-pixel blocks would show
-_EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg"}
+_EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "HEIF": "heic", None: "tiff"}
+_DRAFT = 4 * SIDE  # a JPEG decoded smaller than this gives a thumbnail that depends on its size
+
+
+class WindowNeeded(Exception):
+    """A deep image was met before the dataset had a window."""
+
+
+@dataclass(frozen=True)
+class Rendering:
+    """How a file becomes pixels."""
+
+    short_side: int | None = None
+    window: Window | None = None
+    ask_for_window: bool = False  # raise `WindowNeeded` for a deep image
 
 
 class CheckedImage(NamedTuple):
     data: bytes
     extension: str  # the true one, whatever the file was called
     shape: tuple[int, int]  # upright height and width
+    fingerprint: bytes
+    clipped: bool  # a deep image that the window leaves all black or all white
 
 
 def digest(data: bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:8], "little")
 
 
-def check_image(data: bytes, short_side: int | None = None) -> CheckedImage:
+def check_image(data: bytes, rendering: Rendering) -> CheckedImage:
     """Decode `data` or raise `UnreadableImage`. The bytes are kept unless the image exceeds `short_side`."""
     with opened(data) as image:
-        if short_side is not None and min(image.size) > short_side:
-            return _shrunk(image, short_side)
-        extension = _EXTENSIONS.get(str(image.format), str(image.format).lower())
-        if extension != "jpg":
-            width, height = upright_rgb(image).size
-            return CheckedImage(data, extension, (height, width))
-        width, height = image.size
-        # Grey and at an eighth of the size, libjpeg still reads every coefficient, and skips most arithmetic.
-        image.draft("L", (1, 1))
-        image.load()
-        return CheckedImage(data, extension, (width, height) if orientation(image) > 4 else (height, width))
+        deep = is_deep(image)
+        if not (deep and rendering.ask_for_window):
+            return _checked(image, data, rendering, deep)
+    raise WindowNeeded
 
 
-def _shrunk(image: Image.Image, short_side: int) -> CheckedImage:
+def _checked(image: Image.Image, data: bytes, rendering: Rendering, deep: bool) -> CheckedImage:
+    extension = _EXTENSIONS.get(image.format) or str(image.format).lower()
+    if rendering.short_side is not None and min(image.size) > rendering.short_side:
+        upright = _shrunk(image, rendering.short_side, rendering.window)
+        data, extension = _encoded(upright)
+        size, thumbnail = upright.size, _thumbnail(upright)
+    elif extension == "jpg":
+        turn = orientation(image)
+        size = (image.height, image.width) if turn > 4 else image.size
+        thumbnail = turned(_jpeg_thumbnail(image, data), turn)
+    else:
+        upright = upright_rgb(image, rendering.window)
+        size, thumbnail = upright.size, _thumbnail(upright)
+    clipped = deep and thumbnail.convert("L").getextrema() in ((0, 0), (255, 255))
+    return CheckedImage(data, extension, (size[1], size[0]), fingerprint(thumbnail), clipped)
+
+
+def _thumbnail(image: Image.Image, box: tuple[float, float, float, float] | None = None) -> Image.Image:
+    return image.resize((SIDE, SIDE), Image.Resampling.BILINEAR, box, reducing_gap=4)
+
+
+def _jpeg_thumbnail(image: Image.Image, data: bytes) -> Image.Image:
+    """At a reduced scale, libjpeg still reads every coefficient, and skips most arithmetic."""
+    drafted = image.draft(None, (_DRAFT, _DRAFT))
+    box = drafted[1] if drafted else None
+    # simplejpeg is the quicker, and refuses more. Pillow has the last word.
+    if image.mode != "CMYK":
+        with suppress(ValueError):
+            least = {"min_height": image.height, "min_width": image.width}
+            pixels = simplejpeg.decode_jpeg(data, "RGBX", fastupsample=True, **least)
+            if pixels.shape[:2] == (image.height, image.width):
+                small = Image.frombuffer("RGBX", image.size, pixels, "raw", "RGBX", 0, 1)
+                return _thumbnail(small, box).convert("RGB")
+    return _thumbnail(image.convert("RGB"), box)
+
+
+def _shrunk(image: Image.Image, short_side: int, window: Window | None) -> Image.Image:
     scale = short_side / min(image.size)
     long_side = round(max(image.size) * scale)
     # A large JPEG decodes at reduced scale, down to twice the size needed, so that nothing aliases.
     image.draft(None, (2 * short_side, 2 * short_side))
-    upright = upright_rgb(image)
+    upright = upright_rgb(image, window)
     size = (long_side, short_side) if upright.width > upright.height else (short_side, long_side)
     small = upright.resize(size, Image.Resampling.BICUBIC)
     small.info = {}  # A CMYK or grey source's colour profile does not fit these pixels.
+    return small
+
+
+def _encoded(image: Image.Image) -> tuple[bytes, str]:
     encoded = io.BytesIO()
-    if short_side <= LOSSLESS_UP_TO:
-        small.save(encoded, "PNG")
-        return CheckedImage(encoded.getvalue(), "png", (small.height, small.width))
-    small.save(encoded, "JPEG", quality=JPEG_QUALITY)
-    return CheckedImage(encoded.getvalue(), "jpg", (small.height, small.width))
+    if min(image.size) <= LOSSLESS_UP_TO:
+        image.save(encoded, "PNG")
+        return encoded.getvalue(), "png"
+    image.save(encoded, "JPEG", quality=JPEG_QUALITY)
+    return encoded.getvalue(), "jpg"

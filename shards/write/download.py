@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from tdma_scale.errors import DatasetError, UserError
 from tdma_scale.shards.format.manifest import Manifest
 from tdma_scale.shards.write.sharding import shard_dataset
+from tdma_scale.shards.write.staging import writing_in
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -48,7 +49,8 @@ def download_cifar(
         option = "" if imbalance_factor is None else f" --imbalance-factor {imbalance_factor:g}"
         remedy = f"Try again, or fetch it another way and run: tdma-scale shard {file.name} {dataset}{option}"
         try:
-            md5 = _fetch(archive.url, file, progress)
+            with writing_in(Path(scratch).parent):
+                md5 = _fetch(archive.url, file, progress)
         except (OSError, http.client.HTTPException) as error:
             raise DatasetError(f"Could not download {archive.url} ({error}). {remedy}") from error
         if md5 != archive.md5:

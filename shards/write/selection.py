@@ -1,23 +1,27 @@
-"""Seeded choices among samples: their order, a long-tailed subset, and a validation split."""
+"""Seeded choices among samples: their order, and a long-tailed subset."""
 
 import hashlib
 import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 
 from tdma_scale.errors import DatasetError
 from tdma_scale.shards.sources.samples import Sample
 
 
 def shuffled(samples: Iterable[Sample], seed: int, purpose: str) -> list[Sample]:
-    """Order by a hash of each name, which no library version and no other file can change."""
+    return sorted(samples, key=ranking(seed, purpose))
+
+
+def ranking(seed: int, purpose: str) -> Callable[[Sample], bytes]:
+    """By a hash of each name, which no library version and no other file can change."""
     salt = f"{purpose}/{seed}/"
 
     def rank(sample: Sample) -> bytes:
         name = unicodedata.normalize("NFC", salt + sample.origin)
         return hashlib.blake2b(name.encode("utf-8", "surrogateescape"), digest_size=8).digest()
 
-    return sorted(samples, key=rank)
+    return rank
 
 
 def long_tail_counts(largest: int, classes: int, factor: float) -> list[int]:
@@ -32,7 +36,7 @@ def long_tail_counts(largest: int, classes: int, factor: float) -> list[int]:
 
 def thin(samples: Sequence[Sample], class_ids: Sequence[str], factor: float, seed: int) -> list[Sample]:
     """Keep a long tail. The k-th largest class is class k, so a tail that is already there is deepened."""
-    by_class = _by_class(shuffled(samples, seed, "thin"))
+    by_class = grouped_by_class(shuffled(samples, seed, "thin"))
     ranked = sorted((name for name in class_ids if name in by_class), key=lambda name: -len(by_class[name]))
     if len(ranked) < 2:
         raise DatasetError("--imbalance-factor needs training images of at least two classes.")
@@ -47,25 +51,7 @@ def thin(samples: Sequence[Sample], class_ids: Sequence[str], factor: float, see
     return [sample for name, count in zip(ranked, counts, strict=True) for sample in by_class[name][:count]]
 
 
-def hold_out(
-    samples: Sequence[Sample], digests: Mapping[Sample, int], fraction: float, seed: int
-) -> tuple[list[Sample], list[Sample]]:
-    """Split each class in two. An image that has a copy stays in training, where it cannot leak."""
-    copies = Counter(digests[sample] for sample in samples)
-    held: list[Sample] = []
-    for members in _by_class(shuffled(samples, seed, "holdout")).values():
-        count = min(int(len(members) * fraction + 0.5), len(members) - 1)
-        held += [sample for sample in members if copies[digests[sample]] == 1][:count]
-    if not held:
-        raise DatasetError(
-            f"--holdout {fraction:g} takes no image: the classes are too small, or hold only copies. "
-            "Give a larger fraction, or none."
-        )
-    taken = set(held)
-    return [sample for sample in samples if sample not in taken], held
-
-
-def _by_class(samples: Iterable[Sample]) -> dict[str, list[Sample]]:
+def grouped_by_class(samples: Iterable[Sample]) -> dict[str, list[Sample]]:
     by_class = defaultdict(list)
     for sample in samples:
         by_class[sample.label].append(sample)

@@ -1,28 +1,46 @@
 """`shard_dataset`: from a source of labelled images to a dataset."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tdma_scale.errors import DatasetError, UserError
 from tdma_scale.shards.format.manifest import Manifest, Split
-from tdma_scale.shards.images import UnreadableImage
 from tdma_scale.shards.sources.classes import Classes, settle_classes
 from tdma_scale.shards.sources.reading import SourceOptions, read_source
-from tdma_scale.shards.sources.samples import TRAIN, VAL, Sample, Source, check_split_name, refuse_unusable
+from tdma_scale.shards.sources.samples import (
+    TRAIN,
+    VAL,
+    Sample,
+    Source,
+    check_split_name,
+    refuse_unusable,
+)
 from tdma_scale.shards.workers import Workers
-from tdma_scale.shards.write.checking import check_image, digest
-from tdma_scale.shards.write.records import Shard, usable_shards, write_index
-from tdma_scale.shards.write.selection import hold_out, shuffled, thin
+from tdma_scale.shards.write.checking import Rendering
+from tdma_scale.shards.write.holdout import hold_out, holdout_remarks, shared_group_remarks
+from tdma_scale.shards.write.records import Shard, remark_on_clipped, usable_shards, write_index
+from tdma_scale.shards.write.selection import shuffled, thin
 from tdma_scale.shards.write.staging import staging
+from tdma_scale.shards.write.surveying import Surveyed, survey
+from tdma_scale.shards.write.windowing import with_window
 from tdma_scale.shards.write.writer import shard_name, write_shards
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-_SURVEY_JOB = 256  # images
+
+@dataclass
+class _Selection:
+    """The samples of each split, and what was learnt in choosing them."""
+
+    splits: dict[str, list[Sample]]
+    surveyed: dict[Sample, Surveyed] = field(default_factory=dict)
+    unreadable: dict[str, str] = field(default_factory=dict)  # of the train split
+    groups: dict[Sample, int] = field(default_factory=dict)  # with their near-copies
 
 
 def shard_dataset(
@@ -51,8 +69,7 @@ def shard_dataset(
     for path in (source, list_file, class_names):
         if path is not None and not path.exists():
             raise DatasetError(f"{path} does not exist.")
-    pool = Workers(workers, progress)
-    with staging(dataset) as stage:
+    with staging(dataset) as stage, Workers(workers, progress) as pool:
         with (stage.folder / "spool").open("wb") as spool:
             found = read_source(source, spool, options, imbalance_factor, seed)
         factor = None if found.thinned else imbalance_factor
@@ -62,30 +79,58 @@ def shard_dataset(
         labels = {sample.label for samples in found.splits.values() for sample in samples}
         classes = settle_classes(stage.existing, labels, found.number_names, class_names)
         _label_by_id(found, classes)
-        _select(found, classes, factor, holdout, seed, skip_unreadable, pool)
-        for name, samples in found.splits.items():
-            stage.check_free(name, {sample.origin for sample in samples})
+        class_ids = list(classes.positions)
 
-        written = {}
-        for name, samples in found.splits.items():
-            written[name] = write_shards(
-                stage.folder,
-                name,
-                shuffled(samples, seed, "order"),
-                classes.positions,
-                short_side=short_side,
-                shard_size=shard_size,
-                workers=pool,
-            )
-            for shard in written[name]:
-                found.unusable.setdefault(name, {}).update(shard.unreadable)
+        def write(rendering: Rendering) -> tuple[_Selection, dict[str, list[Shard]]]:
+            chosen = _Selection(dict(found.splits))
+            look = partial(_look, chosen, stage.folder, pool)
+            if factor is not None:
+                if skip_unreadable:  # Those go first, so that none counts as a class's last image.
+                    look(replace(rendering, short_side=None))
+                chosen.splits[TRAIN] = thin(chosen.splits[TRAIN], class_ids, factor, seed)
+                if short_side is not None:
+                    chosen.surveyed = {}
+            if holdout is not None:
+                if not chosen.surveyed:
+                    look(rendering)
+                if not (skip_unreadable and chosen.splits[TRAIN]):
+                    refuse_unusable(chosen.unreadable)
+                chosen.splits[TRAIN], chosen.splits[VAL], chosen.groups = hold_out(
+                    chosen.splits[TRAIN], chosen.surveyed, holdout, seed
+                )
+            for name, samples in chosen.splits.items():
+                stage.check_free(name, {sample.origin for sample in samples})
+            return chosen, {
+                name: _write(stage.folder, name, chosen, classes, seed, rendering, shard_size, pool)
+                for name in chosen.splits
+            }
+
+        train_first = [found.splits[name] for name in sorted(found.splits, key=lambda name: name != TRAIN)]
+        (chosen, written), rendering = with_window(
+            write, short_side, stage.existing, lambda: train_first, pool, remark
+        )
+        unusable = {name: dict(found.unusable.get(name, {})) for name in {*found.unusable, *written}}
+        unusable.get(TRAIN, {}).update(chosen.unreadable)
+        for name, shards in written.items():
+            for shard in shards:
+                unusable[name].update(shard.contents.unreadable)
         if not skip_unreadable:
-            refuse_unusable({origin: why for part in found.unusable.values() for origin, why in part.items()})
+            refuse_unusable(
+                {origin: why for name in sorted(unusable) for origin, why in unusable[name].items()}
+            )
+        divided = (TRAIN, VAL) if holdout is not None else ()
         splits = {
-            name: _finish(stage.folder, name, shards, classes, found.unusable[name])
+            name: _finish(stage.folder, name, shards, classes, unusable[name], name in divided)
             for name, shards in written.items()
         }
-        return stage.commit(classes.names, splits, classes.label_numbers)
+        manifest = stage.commit(classes.names, splits, classes.label_numbers, rendering)
+    remark_on_clipped((shard for shards in written.values() for shard in shards), remark)
+    for line in shared_group_remarks(found.splits):
+        remark(line)
+    if holdout is not None:
+        for line in holdout_remarks(chosen.splits[TRAIN], chosen.splits[VAL], chosen.groups):
+            remark(line)
+    return manifest
 
 
 def _check_options(
@@ -121,54 +166,44 @@ def _label_by_id(found: Source, classes: Classes) -> None:
             found.splits[name] = [sample._replace(label=classes.ids[sample.label]) for sample in samples]
 
 
-def _select(
-    found: Source,
+def _look(chosen: _Selection, scratch: Path, pool: Workers, rendering: Rendering) -> None:
+    """Check the train split's images, and drop those that cannot be used."""
+    chosen.surveyed, unreadable = survey(chosen.splits[TRAIN], rendering, scratch, pool)
+    chosen.unreadable |= unreadable
+    chosen.splits[TRAIN] = [sample for sample in chosen.splits[TRAIN] if sample in chosen.surveyed]
+
+
+def _write(
+    folder: Path,
+    split: str,
+    chosen: _Selection,
     classes: Classes,
-    factor: float | None,
-    holdout: float | None,
     seed: int,
-    skip_unreadable: bool,
+    rendering: Rendering,
+    shard_size: int | None,
     pool: Workers,
-) -> None:
-    """Thin the train split, and then move a share of it to the validation split."""
-    if factor is None and holdout is None:
-        return
-    train, digests = found.splits[TRAIN], {}
-    if skip_unreadable or holdout is not None:
-        # Files that will be skipped go first, so that none counts as a class's last image.
-        jobs = [train[start : start + _SURVEY_JOB] for start in range(0, len(train), _SURVEY_JOB)]
-        surveys = pool.run(partial(_survey, decode=skip_unreadable), jobs, [*map(len, jobs)], "Reading train")
-        for sample, result in zip(train, (result for survey in surveys for result in survey), strict=True):
-            if isinstance(result, str):
-                found.unusable.setdefault(TRAIN, {})[sample.origin] = result
-            else:
-                digests[sample] = result
-        train = [sample for sample in train if sample in digests]
-    if factor is not None:
-        train = thin(train, list(classes.positions), factor, seed)
-    if holdout is not None:
-        train, found.splits[VAL] = hold_out(train, digests, holdout, seed)
-    found.splits[TRAIN] = train
-
-
-def _survey(samples: Sequence[Sample], decode: bool) -> list[int | str]:
-    """Each image's digest, or why it is unreadable."""
-    results: list[int | str] = []
-    for sample in samples:
-        try:
-            data = sample.read()
-            if decode:
-                check_image(data)
-            results.append(digest(data))
-        except UnreadableImage as error:
-            results.append(str(error))
-    return results
+) -> list[Shard]:
+    samples = shuffled(chosen.splits[split], seed, "order")
+    surveyed = [chosen.surveyed.get(sample) for sample in samples]
+    if chosen.groups and split in (TRAIN, VAL):
+        samples = [sample._replace(group=str(chosen.groups[sample])) for sample in samples]
+    return write_shards(
+        folder,
+        split,
+        samples,
+        classes.positions,
+        surveyed,
+        rendering=rendering,
+        shard_size=shard_size,
+        workers=pool,
+    )
 
 
 def _finish(
-    folder: Path, split: str, shards: list[Shard], classes: Classes, skipped: dict[str, str]
+    folder: Path, split: str, shards: list[Shard], classes: Classes, skipped: dict[str, str], clustered: bool
 ) -> Split:
     shards = usable_shards(split, shards, skipped)
     # A shard of nothing but skipped files leaves no gap in the numbering.
     names = [shard.path.replace(folder / shard_name(split, n)).name for n, shard in enumerate(shards)]
-    return write_index(folder, split, shards, names, classes.positions, len(classes.names), skipped)
+    positions = classes.positions
+    return write_index(folder, split, shards, names, positions, list(positions), skipped, clustered=clustered)

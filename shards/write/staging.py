@@ -1,23 +1,30 @@
 """Adds splits to a dataset folder all at once or not at all, and never over anything else."""
 
+import errno
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock, Timeout
 
-from tdma_scale.errors import DatasetError
+from tdma_scale.errors import DatasetError, UserError
 from tdma_scale.files import PARTIAL_SUFFIX, flush_to_disk, write_text
-from tdma_scale.shards.format.index import load_origins
-from tdma_scale.shards.format.manifest import MANIFEST_NAME, ClassName, Manifest, Split
+from tdma_scale.shards.format.index import load_labels, load_origins
+from tdma_scale.shards.format.manifest import MANIFEST_NAME, ClassName, Manifest, Split, StoredFile
+from tdma_scale.shards.write.checking import Rendering
 
 STAGING_NAME = f".sharding{PARTIAL_SUFFIX}"
-_LOCK_NAME = "lock"
+_LOCK_NAME = "tdma_scale.lock"  # which also shows that the folder is ours
 _JOURNAL_NAME = "moving.json"
+_SCRATCH = re.compile(
+    r"spool(-\d+)?|.+-\d{6,}\.tar|.+\.index\.safetensors|\.?(manifest|moving)\.json(\.\w+\.partial)?"
+)
 
 
 class Staging:
@@ -34,13 +41,17 @@ class Staging:
         if stored is None:
             return
         index = self.dataset / stored.index.path
-        if not index.is_file() or hashlib.sha256(index.read_bytes()).hexdigest() != stored.index.sha256:
+        if not self._is_intact(stored.index):
             return  # Writing the split again will mend it.
         if set(load_origins(index).paths) != origins - stored.skipped.keys():
             raise self._taken(split)
 
     def commit(
-        self, classes: list[ClassName], splits: Mapping[str, Split], label_numbers: dict[str, str]
+        self,
+        classes: list[ClassName],
+        splits: Mapping[str, Split],
+        label_numbers: dict[str, str],
+        rendering: Rendering,
     ) -> Manifest:
         """Move the new splits' files into place. `classes` must start with the dataset's own."""
         kept = {
@@ -49,22 +60,21 @@ class Staging:
             )
             for name, split in self.existing.splits.items()
         }
-        for name, split in splits.items():
-            if kept.get(name, split) != split:
-                raise self._taken(name)
-        manifest = Manifest(classes, kept | dict(splits), label_numbers)
+        splits = {
+            name: self._written_again(name, kept[name], split) if name in kept else split
+            for name, split in splits.items()
+        }
+        window_open = self.existing.window_open and rendering.ask_for_window
+        manifest = Manifest(classes, kept | splits, label_numbers, rendering.window, window_open)
 
         staged = {file.name for file in self.folder.iterdir()}
-        moving = sorted(_files(splits) & staged)
+        moving = {name: file for name, file in _files(splits).items() if name in staged}
         rewritten = _files({name: split for name, split in splits.items() if name in kept})
-        for name in sorted(set(moving) - rewritten):
+        for name in sorted(moving.keys() - rewritten.keys()):
             if os.path.lexists(self.dataset / name):
-                raise DatasetError(
-                    f"{self.dataset / name} is in the way, and it is left alone. "
-                    "Move it, or write to another folder."
-                )
+                raise _in_the_way(self.dataset / name)
         write_text(self.folder / MANIFEST_NAME, manifest.to_json())
-        write_text(self.folder / _JOURNAL_NAME, json.dumps(moving))
+        write_text(self.folder / _JOURNAL_NAME, json.dumps([asdict(file) for file in moving.values()]))
         for name in moving:
             flush_to_disk(self.folder / name)
             (self.folder / name).replace(self.dataset / name)
@@ -77,19 +87,41 @@ class Staging:
         """Remove what an unfinished run left, including files that it moved out but never listed."""
         journal = self.folder / _JOURNAL_NAME
         if journal.exists():
-            unlisted = set(json.loads(journal.read_bytes())) - _files(self._stored_manifest().splits)
-            for file in self.dataset.iterdir():
-                if file.name in unlisted and not (self.folder / file.name).exists():
-                    file.unlink()
+            listed = _files(self._stored_manifest().splits)
+            for file in (StoredFile(**entry) for entry in json.loads(journal.read_bytes())):
+                moved = file.path not in listed and not (self.folder / file.path).exists()
+                if moved and Path(file.path).name == file.path and self._is_intact(file):
+                    (self.dataset / file.path).unlink()
             journal.unlink()
-        for file in self.folder.iterdir():
-            if file.name != _LOCK_NAME:
-                file.unlink()
+        for path in self.folder.iterdir():
+            if _SCRATCH.fullmatch(path.name):
+                path.unlink()
+
+    def _written_again(self, name: str, stored: Split, new: Split) -> Split:
+        """The same images under the same labels. The stored index stays, unless the groups have changed."""
+        if replace(new, index=stored.index) != stored:
+            raise self._taken(name)
+        if new == stored or not self._is_intact(stored.index):
+            return new
+        before, now = self.dataset / stored.index.path, self.folder / new.index.path
+        if not np.array_equal(load_labels(before), load_labels(now)):
+            raise self._taken(name)
+        if not np.array_equal(load_origins(before).groups, load_origins(now).groups):
+            return new
+        now.unlink()
+        return stored
+
+    def _is_intact(self, file: StoredFile) -> bool:
+        path = self.dataset / file.path
+        if not path.is_file():
+            return False
+        with path.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest() == file.sha256
 
     def _stored_manifest(self) -> Manifest:
         path = self.dataset / MANIFEST_NAME
         if not os.path.lexists(path):
-            return Manifest([], {})
+            return Manifest([], {}, window_open=True)
         try:
             return Manifest.from_json(path.read_bytes(), str(path))
         except DatasetError as error:
@@ -103,11 +135,41 @@ class Staging:
 
 
 @contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    """Name the folder when its disk is full, which a failed write does not."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise UserError(
+            f"Could not write in {folder}: {error.strerror}. Make room there, or use another disk."
+        ) from error
+
+
+@contextmanager
 def staging(dataset: Path) -> Iterator[Staging]:
     if dataset.exists() and not dataset.is_dir():
         raise DatasetError(f"{dataset} is a file. A dataset is a folder: give another path.")
+    with writing_in(dataset), _scratch_folder(dataset):
+        stage = Staging(dataset)
+        stage.clear()
+        try:
+            yield stage
+        finally:
+            stage.clear()
+
+
+@contextmanager
+def _scratch_folder(dataset: Path) -> Iterator[None]:
     created = [folder for folder in (dataset, *dataset.parents) if not folder.exists()]
     folder = dataset / STAGING_NAME
+    if os.path.lexists(folder) and (
+        folder.is_symlink()
+        or not folder.is_dir()
+        or (any(folder.iterdir()) and not (folder / _LOCK_NAME).exists())
+    ):
+        raise _in_the_way(folder)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         held = FileLock(folder / _LOCK_NAME).acquire(blocking=False)
@@ -115,12 +177,7 @@ def staging(dataset: Path) -> Iterator[Staging]:
         raise DatasetError(f"Another process is writing to {dataset}. Wait until it has finished.") from None
     try:
         with held:
-            stage = Staging(dataset)
-            stage.clear()
-            try:
-                yield stage
-            finally:
-                stage.clear()
+            yield
     finally:
         (folder / _LOCK_NAME).unlink(missing_ok=True)
         for made in (folder, *created):
@@ -128,5 +185,9 @@ def staging(dataset: Path) -> Iterator[Staging]:
                 made.rmdir()
 
 
-def _files(splits: Mapping[str, Split]) -> set[str]:
-    return {file.path for split in splits.values() for file in (split.index, *split.shards)}
+def _in_the_way(path: Path) -> DatasetError:
+    return DatasetError(f"{path} is in the way, and it is left alone. Move it, or write to another folder.")
+
+
+def _files(splits: Mapping[str, Split]) -> dict[str, StoredFile]:
+    return {file.path: file for split in splits.values() for file in (split.index, *split.shards)}

@@ -1,17 +1,22 @@
 """Cuts a split into shards, and writes each as a WebDataset tar."""
 
+import sys
 import tarfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tdma_scale.shards.images import UnreadableImage
+from tdma_scale.shards.images import UnreadableImage, quiet_decoders
 from tdma_scale.shards.sources.samples import Sample
 from tdma_scale.shards.workers import Workers
-from tdma_scale.shards.write.checking import LOSSLESS_UP_TO, check_image, digest
+from tdma_scale.shards.write.checking import LOSSLESS_UP_TO, Rendering
 from tdma_scale.shards.write.records import Contents, Shard, seal
+from tdma_scale.shards.write.surveying import Surveyed, prepared
 
 # By default a split has enough shards to write and stream in parallel, within these sizes.
 USUAL_SHARDS, SMALLEST_SHARD, LARGEST_SHARD = 16, 1_000_000, 100_000_000
@@ -26,6 +31,7 @@ class _Job:
     first_key: int
     samples: Sequence[Sample]
     numbers: list[int]  # of their classes
+    surveyed: Sequence[Surveyed | None]
 
 
 def shard_name(split: str, number: int) -> str:
@@ -37,18 +43,19 @@ def write_shards(
     split: str,
     samples: Sequence[Sample],
     numbers: Mapping[str, int],
+    surveyed: Sequence[Surveyed | None],
     *,
-    short_side: int | None,
+    rendering: Rendering,
     shard_size: int | None,
     workers: Workers,
 ) -> list[Shard]:
     """Write `samples` in order. The cuts are made first, so the bytes do not depend on the workers."""
     jobs = []
-    for number, cut in enumerate(_cuts(samples, short_side, shard_size)):
+    for number, cut in enumerate(_cuts(samples, rendering.short_side, shard_size)):
         classes = [numbers[sample.label] for sample in samples[cut]]
-        jobs.append(_Job(folder / shard_name(split, number), cut.start, samples[cut], classes))
+        jobs.append(_Job(folder / shard_name(split, number), cut.start, samples[cut], classes, surveyed[cut]))
     sizes = [len(job.samples) for job in jobs]
-    return workers.run(partial(_write, short_side=short_side), jobs, sizes, f"Writing {split}")
+    return workers.run(partial(_write, rendering=rendering), jobs, sizes, f"Writing {split}")
 
 
 def _cuts(samples: Sequence[Sample], short_side: int | None, shard_size: int | None) -> list[slice]:
@@ -70,10 +77,22 @@ def _cuts(samples: Sequence[Sample], short_side: int | None, shard_size: int | N
     return [*cuts, slice(start, len(sizes))]
 
 
-def _tar_writer(file: BinaryIO) -> Any:
-    from webdataset import TarWriter
+@cache
+def _writer_module() -> Any:
+    """`webdataset.writer`, under a name of its own and without its package's `__init__`.
 
-    class FileWriter(TarWriter):  # type: ignore[misc]
+    That imports torch, which takes several times as long as sharding a thousand photos.
+    """
+    package = find_spec("webdataset")
+    assert package is not None
+    alias = ModuleSpec("_webdataset", None)
+    alias.submodule_search_locations = package.submodule_search_locations
+    sys.modules[alias.name] = module_from_spec(alias)
+    return import_module(f"{alias.name}.writer")
+
+
+def _tar_writer(file: BinaryIO) -> Any:
+    class FileWriter(_writer_module().TarWriter):  # type: ignore[misc]
         @staticmethod
         def tarmode(*_: object) -> str:
             return "w"  # The usual "w|" suits pipes, and copies every image several times.
@@ -84,15 +103,14 @@ def _tar_writer(file: BinaryIO) -> Any:
     return writer
 
 
-def _write(job: _Job, short_side: int | None) -> Shard:
+@quiet_decoders()
+def _write(job: _Job, rendering: Rendering) -> Shard:
     contents = Contents()
     with job.path.open("wb", buffering=_BUFFER) as file, _tar_writer(file) as tar:
-        for position, (sample, number) in enumerate(
-            zip(job.samples, job.numbers, strict=True), job.first_key
-        ):
+        entries = zip(job.samples, job.numbers, job.surveyed, strict=True)
+        for position, (sample, number, surveyed) in enumerate(entries, job.first_key):
             try:
-                original = sample.read()
-                image = check_image(original, short_side)
+                image, digest = prepared(sample, surveyed, rendering)
             except UnreadableImage as error:
                 contents.unreadable[sample.origin] = str(error)
                 continue
@@ -101,8 +119,5 @@ def _write(job: _Job, short_side: int | None) -> Shard:
             # Two calls, because one would sort the members, and `offset` needs the image first.
             tar.write({"__key__": key, image.extension: image.data})
             tar.write({"__key__": key, "cls": b"%d" % number})
-            contents.rows.append((offset, len(image.data), tar.tarstream.offset, digest(original)))
-            contents.origins.append(sample.origin)
-            contents.labels.append(sample.label)
-            contents.shapes.add(image.shape)
+            contents.add(sample, image, digest, offset, tar.tarstream.offset)
     return seal(job.path, contents)

@@ -10,10 +10,10 @@ from tdma_scale.results.escaping import printable
 from tdma_scale.results.metrics import shot_groups
 from tdma_scale.shards.format.manifest import Manifest, Split
 from tdma_scale.shards.sources.samples import TRAIN, itemise, some
-from tdma_scale.terminal import results
+from tdma_scale.terminal import remarks, results
 
 if TYPE_CHECKING:
-    from tdma_scale.shards.auditing import Duplicates
+    from tdma_scale.shards.auditing import Copy, Findings
 
 _SHOWN = 10  # items of a long list; --json has them all
 _BAR_WIDTH = 20
@@ -25,6 +25,7 @@ def summary(manifest: Manifest) -> dict[str, Any]:
     return {
         "classes": [asdict(name) for name in manifest.classes],
         "shot_groups": {name: int(members.sum()) for name, members in groups.items()},
+        "window": manifest.window,
         "splits": {
             name: {
                 "samples": split.samples,
@@ -49,6 +50,8 @@ def print_splits(where: str, manifest: Manifest) -> None:
         numbers = f"{split['samples']:,}", f"{present:,}", f"{split['imbalance_factor']:,.1f}"
         table.add_row(name, *numbers, f"{split['shards']:,}", filesize.decimal(split["bytes"]))
     results.print(table)
+    if manifest.window is not None:
+        _say("In images of more than 8 bits, {:g} is black and {:g} is white.".format(*manifest.window))
     if TRAIN in manifest.splits:
         _say(
             "Classes by training images: {many:,} many-shot (over 100), {medium:,} medium (20 to 100), "
@@ -80,14 +83,33 @@ def print_classes(manifest: Manifest) -> None:
     results.print(table)
 
 
-def print_duplicates(duplicates: "Duplicates") -> None:
-    kinds = {"under two labels": duplicates.across_labels, "in two splits": duplicates.across_splits}
-    for kind, groups in kinds.items():
-        _say(f"Identical images {kind}: {len(groups):,}" if groups else f"No identical images {kind}.")
-        for group in groups[:_SHOWN]:
-            _say("  " + " = ".join(f"{copy.path} ({copy.split}, {copy.label})" for copy in group[:_SHOWN]))
-        if len(groups) > _SHOWN:
-            _say(f"  and {len(groups) - _SHOWN:,} more, which --json lists")
+def print_duplicates(found: "Findings") -> None:
+    for where, groups, identical in (
+        ("under two labels", found.copies.across_labels, found.identical.across_labels),
+        ("in two splits", found.copies.across_splits, found.identical.across_splits),
+    ):
+        exact = set(map(tuple, identical))
+        near = [group for group in groups if tuple(group) not in exact]
+        _print_copies(f"identical images {where}", identical, " = ")
+        if not found.identical_only:
+            _print_copies(f"near-copies {where}", near, " ~ ")
+
+
+def print_remarks(lines: list[str]) -> None:
+    for line in "\n".join(lines).splitlines():
+        remarks.print(printable(line))
+
+
+def _print_copies(kind: str, groups: list[list["Copy"]], joint: str) -> None:
+    _say(f"{kind.capitalize()}: {len(groups):,}" if groups else f"No {kind}.")
+    for group in groups[:_SHOWN]:
+        # One of each split and label first, so that a line that is cut still shows what is wrong.
+        kinds = {(copy.split, copy.label): copy for copy in reversed(group)}
+        shown = sorted(group, key=lambda copy: kinds[copy.split, copy.label] is not copy)[:_SHOWN]
+        more = f", and {len(group) - _SHOWN:,} more" if len(group) > _SHOWN else ""
+        _say("  " + joint.join(f"{copy.path} ({copy.split}, {copy.label})" for copy in shown) + more)
+    if len(groups) > _SHOWN:
+        _say(f"  and {len(groups) - _SHOWN:,} more, which --json lists")
 
 
 def _imbalance(split: Split) -> float:

@@ -74,15 +74,6 @@ def test_ordinary_files_give_the_same_picture_and_litter_is_passed_over(tmp_path
         assert np.abs(np.asarray(image, float) - np.asarray(picture(1).resize(image.size))).mean() < 5
 
 
-def test_deep_grey_and_transparent_pixels():
-    from PIL import Image
-
-    deep = Image.fromarray(np.array([[0, 0x8000, 0xFFFF]], np.uint16))
-    for kind in ("PNG", "TIFF"):
-        assert np.asarray(open_upright_rgb(encoded(deep, kind)))[0, :, 1].tolist() == [0, 128, 255]
-    assert open_upright_rgb(encoded(Image.new("RGBA", (1, 1), (9, 9, 9, 0)))).getpixel((0, 0)) == (255,) * 3
-
-
 def test_unreadable_files_are_listed_together_and_nothing_is_written(tmp_path):
     source = class_folders(tmp_path / "source", {"ant": 3, "bee": 3})
     write(source / "ant/cut.jpg", encoded(picture(0, (200, 200)), "JPEG")[:-900])
@@ -105,7 +96,7 @@ def test_splits_share_one_numbering_and_copies_are_reported(tmp_path):
         "train": [0, 2, 4],
         "val": [1, 0, 1],
     }
-    found = find_duplicates(open_dataset(tmp_path / "dataset"))
+    found = find_duplicates(open_dataset(tmp_path / "dataset")).copies
     assert [{copy.path for copy in group} for group in found.across_splits] == [
         {"train/cat/2.png", "Validation/ant/0.png"}
     ]
