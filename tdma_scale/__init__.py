@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tdma_scale.data.epochs import make_loader
+    from tdma_scale.inference.model import load_model
     from tdma_scale.kernels.op import augment_features
     from tdma_scale.model.augment import TextAugment
-    from tdma_scale.model.folder import load_model
 
 __all__ = ["TextAugment", "augment_features", "load_model", "make_loader"]
 
 _HOMES = {
     "TextAugment": "tdma_scale.model.augment",
     "augment_features": "tdma_scale.kernels.op",
-    "load_model": "tdma_scale.model.folder",
+    "load_model": "tdma_scale.inference.model",
     "make_loader": "tdma_scale.data.epochs",
 }
 

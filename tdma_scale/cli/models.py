@@ -21,6 +21,14 @@ ModelFolder = Annotated[Path, Argument(help="A stage's folder, such as runs/demo
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
+class Precision(StrEnum):
+    AUTO = "auto"
+    FP32 = "fp32"
+
+
+PrecisionOption = Annotated[Precision, Option(help="auto: as the model was scored in training. fp32: exact.")]
+
+
 class ExportFormat(StrEnum):
     TIMM = "timm"
     ONNX = "onnx"
@@ -31,6 +39,7 @@ def evaluate(
     dataset: Annotated[str, Argument(help="A dataset's folder or URL.")],
     split: Annotated[str | None, Option(help="Default: test, else val.")] = None,
     as_json: AsJson = False,
+    precision: PrecisionOption = Precision.AUTO,
 ) -> None:
     """Score a model: all images, and many-, medium- and few-shot classes."""
     from tdma_scale.distributed.processes import Processes
@@ -42,7 +51,8 @@ def evaluate(
     opened, loaded = open_dataset(dataset), load_model(model)
     splits = opened.manifest.splits
     split = split or ("val" if "val" in splits and "test" not in splits else "test")
-    predictions, seconds = Reader(opened, Processes(), workers=16).evaluate(loaded, split)
+    reader = Reader(opened, Processes(), workers=16, precision=precision.value)
+    predictions, seconds = reader.evaluate(loaded, split, final=True)
     scores = predictions.scores(loaded.config.train_counts, seconds)
     if as_json:
         print(json.dumps(scores))
@@ -56,32 +66,28 @@ def predict(
     top: Annotated[int, Option(min=1, help="Labels to give for each image.")] = 1,
     as_json: AsJson = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+    precision: PrecisionOption = Precision.AUTO,
 ) -> None:
     """Label images. Those that cannot be read are listed at the end, and the exit status is then 1."""
     if as_json and as_csv:
         raise UserError("Choose one of --json and --csv.")
-    from tdma_scale.distributed.processes import Processes
-    from tdma_scale.inference import predicting
-    from tdma_scale.model.folder import load_model
-    from tdma_scale.shards.sources.samples import itemise
+    from tdma_scale.inference.predicting import Predictor, image_files, refuse_unlabelled
+    from tdma_scale.shards.images import quiet_decoders
     from tdma_scale.terminal import progress_bar
 
-    loaded = load_model(model)
     problems: dict[str, str] = {}
-    files = predicting.image_files(paths, problems)
-    batches = predicting.predict(loaded, files, top, Processes().device, problems)
+    files = image_files(paths, problems)
+    predictor = Predictor.of_folder(model, len(files), precision.value)
     # In a terminal the rows themselves show the progress.
-    with progress_bar(not sys.stdout.isatty()) as bar:
-        rows = bar.track((row for batch in batches for row in batch), len(files), description="predicting")
+    with quiet_decoders(), progress_bar(not sys.stdout.isatty()) as bar:
+        rows = bar.track(predictor.predict(files, top, problems), len(files), description="predicting")
         if as_json:
             _print_json(rows)
         elif as_csv:
             _print_csv(rows)
         else:
-            _print_table(rows, max(len(printable(name.id)) for name in loaded.config.classes))
-    if problems:
-        listed = itemise({printable(path): why for path, why in problems.items()}, len(problems))
-        raise UserError(f"{len(problems):,} of the paths gave no label:\n{listed}")
+            _print_table(rows, max(len(printable(name.id)) for name in predictor.classes))
+    refuse_unlabelled(problems)
 
 
 def export(

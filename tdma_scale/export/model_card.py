@@ -1,5 +1,6 @@
 """The README of an exported model."""
 
+from tdma_scale.data.preprocessing import Preprocessing
 from tdma_scale.model.classifier import ModelConfig
 from tdma_scale.results.escaping import markdown_text
 from tdma_scale.results.metrics import shot_groups
@@ -16,6 +17,9 @@ logits = model(transform(image)[None])
 print(model.pretrained_cfg["label_names"][logits.argmax()])""",
     "onnx": """\
 import json
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or ONNX Runtime reports to Microsoft
 import onnxruntime
 
 session = onnxruntime.InferenceSession("model.onnx")
@@ -55,10 +59,7 @@ Of its classes, {groups["many"]:,} had over 100 training images, {groups["medium
 
 ## Input
 
-Turn the image upright, as RGB, on white where it is transparent. Resize its short side to
-{int(preprocessing.image_size / preprocessing.crop_fraction)} pixels ({preprocessing.interpolation}),
-crop the central {preprocessing.image_size} × {preprocessing.image_size}, divide by 255, subtract
-{list(preprocessing.mean)} and divide by {list(preprocessing.std)}.
+{_input(preprocessing)}
 
 ## Classes
 
@@ -66,3 +67,24 @@ crop the central {preprocessing.image_size} × {preprocessing.image_size}, divid
 | ---: | --- | --- | ---: |
 {table}
 """
+
+
+def _input(preprocessing: Preprocessing) -> str:
+    size, interpolation = preprocessing.image_size, preprocessing.interpolation
+    steps = ["Turn the image upright, as RGB, on white where it is transparent."]
+    if preprocessing.window is not None:
+        black, white = preprocessing.window
+        steps.insert(
+            0,
+            f"If the image has more than 8 bits, map its values evenly from {black!r} to 0 and from "
+            f"{white!r} to 255, and clip and round them.",
+        )
+    fitting = {
+        "crop": f"Resize its short side to {int(size / preprocessing.crop_fraction)} pixels "
+        f"({interpolation}), and crop the central {size} × {size}.",
+        "squash": f"Resize all of it to {size} × {size} pixels ({interpolation}), whatever its shape.",
+        "pad": f"Resize its long side to {size} pixels ({interpolation}), and centre it on a square of "
+        f"{size} × {size} in the colour {list(preprocessing.fill)}.",
+    }
+    scaling = f"Divide by 255, subtract {list(preprocessing.mean)} and divide by {list(preprocessing.std)}."
+    return "\n".join(f"1. {step}" for step in [*steps, fitting[preprocessing.fit], scaling])

@@ -1,29 +1,116 @@
-"""Labels for image files."""
+"""Labels for images. With its compiled backbone in the cache, a model needs no PyTorch for this."""
 
-from collections import deque
+import os
+import sys
+import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import batched
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
+import numpy as np
+from PIL import Image
 
-from tdma_scale.data.transforms import eval_pixels, normalize
-from tdma_scale.distributed.devices import device_batch
-from tdma_scale.inference.reader import MOST_ROWS
-from tdma_scale.model.classifier import Classifier
+from tdma_scale.data.preprocessing import Pixels, Preprocessing, model_pixels
+from tdma_scale.errors import UserError
+from tdma_scale.inference.network import Floats, Network, probabilities
+from tdma_scale.inference.runtime.kept_graphs import KeptGraphs, graph_precision
+from tdma_scale.inference.runtime.session import CompiledNetwork
+from tdma_scale.model.stored import arrays_digest, planned_precision, read_config, read_weights
+from tdma_scale.results.escaping import printable
+from tdma_scale.shards.format.manifest import ClassName
 from tdma_scale.shards.images import UnreadableImage
-from tdma_scale.shards.sources.samples import Sample
+from tdma_scale.shards.sources.samples import Sample, itemise
 from tdma_scale.shards.walking import walk_images
 from tdma_scale.shards.workers import usable_cores
+
+if TYPE_CHECKING:
+    from tdma_scale.inference.frozen import FrozenBackbone
+    from tdma_scale.model.classifier import Classifier
+
+Source = str | Image.Image  # a file's path, or an open image
+ROWS = 16  # labelled together
+FEW_IMAGES = 32  # a CPU labels them before PyTorch could reach a GPU
 
 
 @dataclass(frozen=True)
 class Prediction:
-    path: str
+    path: str  # empty for a Pillow image that came from no file
     labels: list[str]  # class ids, the likeliest first
     scores: list[float]
+
+
+@dataclass(frozen=True)
+class Predictor:
+    network: Network
+    weight: Floats
+    bias: Floats
+    classes: list[ClassName]
+    preprocessing: Preprocessing
+    flip_average: bool
+
+    @classmethod
+    def of_folder(cls, folder: Path, images: int, precision: str = "auto") -> "Predictor":
+        """For a job of so many images."""
+        config = read_config(folder)
+        if images <= FEW_IMAGES or not _may_have_gpu():
+            weights, head = read_weights(folder, len(config.classes))
+            digest = arrays_digest(weights)
+            planned = graph_precision(planned_precision(config.plan, digest, precision))
+            if graph := KeptGraphs(config.architecture, digest, config.preprocessing).read(planned):
+                network = CompiledNetwork(graph, planned, config.preprocessing, usable_cores())
+                weight, bias = head["weight"], head["bias"]
+                return cls(network, weight, bias, config.classes, config.preprocessing, config.flip_average)
+            del weights
+        from tdma_scale.model.folder import load_model
+
+        model = load_model(folder)
+        backbone = frozen_here(model)
+        planned = planned_precision(config.plan, backbone.digest, precision)
+        return cls.of_model(model, backbone.for_scoring(planned, images))
+
+    @classmethod
+    def of_model(cls, model: "Classifier", network: Network) -> "Predictor":
+        weight, bias = (part.detach().cpu().numpy() for part in (model.head.weight, model.head.bias))
+        config = model.config
+        return cls(network, weight, bias, config.classes, config.preprocessing, config.flip_average)
+
+    def predict(self, sources: Sequence[Source], top: int, problems: dict[str, str]) -> Iterator[Prediction]:
+        """In the order of `sources`. An unreadable one goes into `problems` instead."""
+
+        turn = threading.Lock()  # one open image may be given twice, and Pillow decodes it in place
+
+        def load(number: int) -> Pixels | None:
+            source = sources[number]
+            try:
+                if isinstance(source, str):
+                    return model_pixels(Sample.of_file(source, "", source).read(), self.preprocessing)
+                with turn:
+                    return model_pixels(source, self.preprocessing)
+            except UnreadableImage as error:
+                problems[_path(source) or f"image {number}"] = str(error)
+                return None
+
+        for batch in batched(self.network.encode(range(len(sources)), load, self.flip_average), ROWS):
+            numbers, features = zip(*batch, strict=True)
+            chances = probabilities(np.stack(features), self.weight, self.bias)
+            if not np.isfinite(chances).all():
+                raise UserError(
+                    "The model's outputs are NaN: its training diverged. Train it with a lower lr."
+                )
+            for number, row in zip(numbers, chances, strict=True):
+                best = np.argsort(-row, kind="stable")[:top] if top > 1 else [row.argmax()]
+                labels = [self.classes[label].id for label in best]
+                yield Prediction(_path(sources[number]), labels, row[best].round(6).tolist())
+
+
+def frozen_here(model: "Classifier") -> "FrozenBackbone":
+    """The model's backbone, with the whole of this machine to run on."""
+    from tdma_scale.distributed.devices import best_device
+    from tdma_scale.inference.frozen import FrozenBackbone
+
+    return FrozenBackbone(model, best_device(), cores=usable_cores(), workers=usable_cores())
 
 
 def image_files(paths: Sequence[Path], problems: dict[str, str]) -> list[str]:
@@ -36,46 +123,16 @@ def image_files(paths: Sequence[Path], problems: dict[str, str]) -> list[str]:
     return list(dict.fromkeys(files))
 
 
-def predict(
-    model: Classifier, files: Sequence[str], top: int, device: torch.device, problems: dict[str, str]
-) -> Iterator[list[Prediction]]:
-    """Predictions in batches, in the order of `files`. An unreadable file goes into `problems` instead."""
-    config = model.config
-    network = model.to(device).eval()
-    for batch in _decoded(model, files, device, problems):
-        images = normalize(torch.stack(list(batch.values())).to(device), config.preprocessing)
-        with torch.no_grad():
-            scores, labels = network(images).softmax(1).topk(min(top, len(config.classes)))
-        yield [
-            Prediction(path, [config.classes[label].id for label in row], [round(one, 6) for one in chances])
-            for path, row, chances in zip(batch, labels.tolist(), scores.tolist(), strict=True)
-        ]
+def refuse_unlabelled(problems: dict[str, str]) -> None:
+    if problems:
+        listed = itemise({printable(path): why for path, why in sorted(problems.items())}, len(problems))
+        raise UserError(f"{len(problems):,} of the paths gave no label:\n{listed}")
 
 
-def _decoded(
-    model: Classifier, files: Sequence[str], device: torch.device, problems: dict[str, str]
-) -> Iterator[dict[str, Tensor]]:
-    preprocessing = model.config.preprocessing
-    size = min(MOST_ROWS, device_batch(None, preprocessing.image_size, device))
+def _path(source: Source) -> str:
+    return source if isinstance(source, str) else os.fsdecode(getattr(source, "filename", ""))
 
-    def decode(file: str) -> Tensor:
-        return eval_pixels(Sample.of_file(file, "", file).read(), preprocessing)
 
-    def collect(jobs: dict[str, Future[Tensor]]) -> Iterator[dict[str, Tensor]]:
-        pixels = {}
-        for file, job in jobs.items():
-            try:
-                pixels[file] = job.result()
-            except UnreadableImage as error:
-                problems[file] = str(error)
-        if pixels:
-            yield pixels
-
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        ahead: deque[dict[str, Future[Tensor]]] = deque()
-        for start in range(0, len(files), size):
-            ahead.append({file: pool.submit(decode, file) for file in files[start : start + size]})
-            if len(ahead) > 1:
-                yield from collect(ahead.popleft())
-        for jobs in ahead:
-            yield from collect(jobs)
+def _may_have_gpu() -> bool:
+    """Only PyTorch can tell for sure."""
+    return sys.platform != "linux" or any(Path("/dev", name).exists() for name in ("nvidiactl", "kfd", "dxg"))

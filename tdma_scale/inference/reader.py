@@ -1,87 +1,50 @@
-"""Running a frozen network over chosen images, shared out among the ranks."""
+"""Running a frozen network over a dataset, shared out among the ranks."""
 
-import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
-from tdma_scale.data.loader import read_batches
-from tdma_scale.data.pipeline import Batch
-from tdma_scale.data.transforms import ImageAugment, Preprocessing
+from tdma_scale.data.preprocessing import Preprocessing
+from tdma_scale.data.transforms import ImageAugment
 from tdma_scale.distributed.devices import device_batch
 from tdma_scale.distributed.processes import Processes
 from tdma_scale.errors import Diverged, UserError
-from tdma_scale.inference.kept_features import features_path, read_features, write_features
+from tdma_scale.inference.cache import Cache, default_folder
+from tdma_scale.inference.encoding import Numbers, SplitEncoder
+from tdma_scale.inference.frozen import FrozenBackbone
+from tdma_scale.inference.guard import guard_samples, safe_precision
+from tdma_scale.inference.network import HEAD_ROWS, Floats, Network, probabilities
 from tdma_scale.model.classifier import Classifier
-from tdma_scale.model.encoding import encode
+from tdma_scale.model.stored import Plan, planned_precision
 from tdma_scale.results.metrics import Predictions
 from tdma_scale.shards.dataset import Dataset
+from tdma_scale.shards.workers import usable_cores
 from tdma_scale.terminal import progress_bar
 
-MOST_ROWS = 256  # larger batches make inference no faster
+BLOCK_ROWS = 32_768  # looked up in the cache together
 
 
 @dataclass(frozen=True)
 class Reader:
-    """A dataset as one process reads it."""
+    """A dataset as one process reads it. Every rank calls each method."""
 
     dataset: Dataset
     processes: Processes
     workers: int
     device_batch: int | None = None
-    features_dir: Path | None = None
+    features_dir: Path | None = None  # default: in the cache folder
     precision: str = "auto"  # the recipe's
+    # The backbones whose features were asked for, by digest, with the number of images.
+    _frozen: dict[str, int] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def most_rows(self, preprocessing: Preprocessing) -> int:
         return device_batch(self.device_batch, preprocessing.image_size, self.processes.device)
-
-    def outputs(
-        self,
-        network: nn.Module,
-        preprocessing: Preprocessing,
-        split: str,
-        description: str,
-        *,
-        dtype: torch.dtype = torch.float32,
-        samples: NDArray[np.int64] | None = None,
-        views: tuple[ImageAugment, int] | None = None,
-    ) -> Iterator[tuple[slice, Batch, Tensor]]:
-        """This rank's batches of `samples` (default: all), each with its place among them and its output.
-
-        The batches are the same on any number of ranks. `views` is an augmentation and its seed.
-        """
-        processes = self.processes
-        if samples is None:
-            samples = np.arange(self.dataset.manifest.split(split).samples)
-        size = min(MOST_ROWS, self.most_rows(preprocessing))
-        count = math.ceil(len(samples) / size)
-        first, last = (count * rank // processes.world for rank in (processes.rank, processes.rank + 1))
-        own = np.arange(len(samples))[first * size : last * size]
-        augment, seed = views or (None, 0)
-        network.to(processes.device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
-        batches = read_batches(
-            self.dataset,
-            split,
-            samples[own],
-            batch_size=size,
-            preprocessing=preprocessing,
-            augment=augment,
-            seed=seed,
-            positions=own,
-            workers=processes.workers(self.workers),
-            device=processes.device,
-        )
-        with progress_bar(processes.is_main) as bar:
-            for number, batch in enumerate(bar.track(batches, last - first, description=description), first):
-                with torch.no_grad():
-                    output = encode(network, batch.images, dtype)
-                yield slice(number * size, number * size + len(output)), batch, output
 
     def features(
         self,
@@ -92,41 +55,51 @@ class Reader:
         dtype: torch.dtype = torch.float32,
         views: tuple[ImageAugment, int] | None = None,
     ) -> Tensor:
-        """The backbone's features of all `samples`, on every rank's device."""
-        processes, config = self.processes, model.config
-        features = torch.zeros(len(samples), model.head.in_features, device=processes.device)
-        path = None
-        if self.features_dir is not None and processes.is_main:
-            shards = [shard.sha256 for shard in self.dataset.manifest.split(split).shards]
-            settings = config.architecture, config.preprocessing, shards, dtype, views
-            path = features_path(self.features_dir, model.backbone, samples, *settings)
-        if processes.on_main(lambda: path is not None and path.exists()):
-            return processes.all_reduce(features.copy_(read_features(path)) if path else features)
-        for place, _, part in self.outputs(
-            model.backbone,
-            config.preprocessing,
-            split,
-            description,
-            dtype=dtype,
-            samples=samples,
-            views=views,
-        ):
-            features[place] = part
-        processes.all_reduce(features)
-        processes.on_main(lambda: write_features(path, features) if path else None)
-        return features
+        """The backbone's features of all `samples`, on every rank's host. `views`: an augmentation and seed.
 
-    def evaluate(self, model: Classifier, split: str | None) -> tuple[Predictions, float]:
-        """The model's answer to each image of a split, and the seconds it took."""
+        The model's config gets the precision chosen, so that its head will be given features of that kind.
+        """
+        backbone, count = self._backbone(model, keep=True), len(samples)
+        # A caller may take a split in parts, which must all be encoded alike.
+        images = max(count, self.dataset.manifest.split(split).samples)
+        precision, fast = "fp32" if self.precision == "fp32" else "auto", self.precision == "fast"
+        if fast:
+            precision = self.processes.on_main(lambda: self._guarded(model, backbone, split, images))
+        compiles = (fast or dtype == torch.float32) and backbone.pays(images)
+        network = (backbone.compiled(precision) if compiles else None) or backbone.eager(dtype, images)
+        model.config = replace(model.config, plan=Plan(precision, backbone.digest))
+        self._frozen[backbone.digest] = images
+        encoder = replace(
+            self._encoder(model, backbone, network, split, self._cache(model, images)), views=views
+        )
+        features = torch.zeros(count, model.head.in_features)
+        for rows, found in self._own_share(encoder, samples, description):
+            features[rows] = torch.from_numpy(found)
+        return self._summed(features)
+
+    def evaluate(
+        self, model: Classifier, split: str | None, final: bool = False
+    ) -> tuple[Predictions, float]:
+        """The model's answer to each image of a split, and the seconds it took.
+
+        Nothing is cached of a backbone that may still be training: one that is neither `final` nor known
+        from `features`. The model's config gets the precision used, for `predict` to use again.
+        """
         start = time.perf_counter()
         labels = self._labels_as_the_model_numbers_them(model, split) if split else np.zeros(0, np.int32)
-        found = torch.zeros(len(labels), 3, device=self.processes.device)
+        backbone = self._backbone(model, keep=final)
+        precision = planned_precision(model.config.plan, backbone.digest, self.precision)
+        model.config = replace(model.config, plan=Plan(precision, backbone.digest))
+        found = torch.zeros(len(labels), 3)
         if split:
-            for place, logits in self._logits(model, split, len(labels)):
-                confidence, predicted = logits.softmax(1).max(1)
-                found[place] += torch.stack([predicted, confidence, torch.ones_like(confidence)], 1)
-            found = self.processes.all_reduce_on_host(found)
-        predicted, confidence, times_seen = found.cpu().T.contiguous()
+            images = max(len(labels), self._frozen.get(backbone.digest, 0))
+            cache = self._cache(model, len(labels)) if final or backbone.digest in self._frozen else None
+            encoder = self._encoder(model, backbone, backbone.for_scoring(precision, images), split, cache)
+            for rows, chances in self._chances(replace(encoder, scoring=True), len(labels)):
+                columns = chances.argmax(1), chances.max(1), np.ones(len(rows))
+                found[rows] += torch.from_numpy(np.stack(columns, 1)).float()
+            found = self._summed(found)
+        predicted, confidence, times_seen = found.T.contiguous()
         if not (times_seen == 1).all():
             raise RuntimeError(
                 f"Evaluation saw {int(times_seen.sum())} images, not each of {len(labels)} once."
@@ -135,17 +108,63 @@ class Reader:
             raise Diverged("The model's outputs are NaN: its training diverged. Lower the stage's lr.")
         return Predictions(labels, predicted.int().numpy(), confidence.numpy()), time.perf_counter() - start
 
-    def _logits(self, model: Classifier, split: str, count: int) -> Iterator[tuple[slice, Tensor]]:
-        description = f"scoring {split}"
-        if self.features_dir is None or model.config.flip_average:
-            for place, _, logits in self.outputs(model, model.config.preprocessing, split, description):
-                yield place, logits
-            return
-        features = self.features(model, split, description, np.arange(count))
-        head = model.head.to(features.device)
-        for start in range(self.processes.rank * MOST_ROWS, count, self.processes.world * MOST_ROWS):
-            place = slice(start, start + MOST_ROWS)
-            yield place, head(features[place]).detach()
+    def _chances(self, encoder: SplitEncoder, count: int) -> Iterator[tuple[Numbers, NDArray[np.float64]]]:
+        head = encoder.model.head
+        weight, bias = (part.detach().cpu().numpy() for part in (head.weight, head.bias))
+        for rows, features in self._own_share(encoder, np.arange(count), f"scoring {encoder.split}"):
+            for start in range(0, len(rows), HEAD_ROWS):
+                part = slice(start, start + HEAD_ROWS)
+                yield rows[part], probabilities(features[part], weight, bias)
+
+    def _own_share(
+        self, encoder: SplitEncoder, samples: Numbers, description: str
+    ) -> Iterator[tuple[Numbers, Floats]]:
+        """This rank's places among `samples`, with their features."""
+        own = np.array_split(np.arange(len(samples)), self.processes.world)[self.processes.rank]
+        with progress_bar(self.processes.is_main) as bar:
+            task = bar.add_task(description, total=len(own))
+            for start in range(0, len(own), BLOCK_ROWS):
+                rows = own[start : start + BLOCK_ROWS]
+                yield rows, encoder.features(samples[rows], rows, lambda done: bar.advance(task, done))
+
+    def _summed(self, values: Tensor) -> Tensor:
+        if self.processes.world == 1:
+            return values
+        self.processes.gather(None)  # waits with no timeout, since one rank may find all of its share kept
+        return self.processes.all_reduce_on_host(values)
+
+    def _guarded(self, model: Classifier, backbone: FrozenBackbone, split: str, images: int) -> str:
+        if not backbone.pays(images):
+            return "auto"
+        samples = guard_samples(self.dataset.origins(split).digests)
+        cache = self._cache(model, len(samples))
+
+        def features(network: Network) -> Floats:
+            return self._encoder(model, backbone, network, split, cache).features(samples, samples, int)
+
+        return safe_precision(backbone, features)
+
+    def _backbone(self, model: Classifier, keep: bool) -> FrozenBackbone:
+        processes = self.processes
+        return FrozenBackbone(
+            model,
+            processes.device,
+            cores=processes.workers(usable_cores()),
+            workers=max(1, processes.workers(self.workers)),
+            device_batch=self.device_batch,
+            keep=keep,
+        )
+
+    def _encoder(
+        self, model: Classifier, backbone: FrozenBackbone, network: Network, split: str, cache: Cache | None
+    ) -> SplitEncoder:
+        device, workers = self.processes.device, self.processes.workers(self.workers)
+        return SplitEncoder(self.dataset, split, model, backbone.digest, network, device, workers, cache)
+
+    def _cache(self, model: Classifier, images: int) -> Cache | None:
+        """None for features that would evict each other before they were used again."""
+        cache = Cache(self.features_dir or default_folder("features"))
+        return cache if 4 * images * model.head.in_features <= cache.size else None
 
     def _labels_as_the_model_numbers_them(self, model: Classifier, split: str) -> NDArray[np.int32]:
         manifest = self.dataset.manifest

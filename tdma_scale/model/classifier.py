@@ -1,11 +1,13 @@
 """The model that a run produces: a backbone and a linear head, with what is needed to use them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from tdma_scale.data.transforms import Preprocessing
-from tdma_scale.model.backbones.building import Architecture, feature_width
+from tdma_scale.data.preprocessing import Preprocessing
+from tdma_scale.model.backbones.building import Architecture, feature_width, stored_weights
+from tdma_scale.model.digest import weights_digest
+from tdma_scale.model.stored import Plan
 from tdma_scale.shards.format.manifest import ClassName
 
 
@@ -16,6 +18,7 @@ class ModelConfig:
     train_counts: list[int]
     preprocessing: Preprocessing
     flip_average: bool = False
+    plan: Plan | None = field(default=None, compare=False)
 
 
 class Classifier(nn.Module):
@@ -33,3 +36,7 @@ class Classifier(nn.Module):
             features = (features + self.backbone(images.flip(3))) / 2
         logits: Tensor = self.head(features)
         return logits
+
+    def backbone_digest(self) -> str:
+        """Of the weights as they are stored, so that the model's folder gives the same."""
+        return weights_digest(stored_weights(self.backbone))

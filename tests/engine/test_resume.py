@@ -220,6 +220,6 @@ def test_every_file_of_a_run_has_the_permissions_of_the_umask(runs, monkeypatch)
     monkeypatch.setattr(checkpoints.Checkpoints, "prune", lambda *_, **__: None)
     runs.train("run", {"data": {"features_dir": str(runs.folder / "run/features")}})
     (runs.folder / "ordinary").touch()
-    files = list((runs.folder / "run").rglob("*.safetensors"))
+    files = [*(runs.folder / "run").rglob("*.safetensors"), *(runs.folder / "run/features").iterdir()]
     assert {"checkpoints", "features", "crt"} <= {part for file in files for part in file.parts}
     assert {file.stat().st_mode for file in files} == {(runs.folder / "ordinary").stat().st_mode}

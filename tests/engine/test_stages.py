@@ -53,14 +53,14 @@ def test_crt_keeps_the_backbones_weights_and_updates_its_statistics(runs, cached
 
 
 def test_crt_from_another_runs_model_and_kept_features(runs, monkeypatch):
-    from tdma_scale.inference.reader import Reader
+    from tdma_scale.inference.eager import EagerNetwork
 
     runs.train("first")
     start = {"stages": {"representation": None, "crt": {"start": str(runs.folder / "first/representation")}}}
     kept = {"data": {"features_dir": str(runs.folder / "features")}}
     runs.train("second", start, kept)
     with monkeypatch.context() as patch:
-        patch.delattr(Reader, "outputs")
+        patch.delattr(EagerNetwork, "_run")
         runs.train("third", start, kept)
     for name in ("second", "third"):
         runs.assert_same_weights("first", name, ["crt"])

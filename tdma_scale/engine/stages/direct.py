@@ -26,16 +26,9 @@ def compute_head(context: Context, name: str, model: Classifier, state: Tensors)
 
 
 def _class_means(context: Context, name: str, model: Classifier) -> tuple[torch.Tensor, torch.Tensor]:
-    processes = context.processes
-    sums = torch.zeros(model.head.weight.shape, dtype=torch.float64)
-    squared_norms = sums.new_zeros(())
-    for _, batch, features in context.reader.outputs(
-        model.backbone, model.config.preprocessing, "train", f"{name}: features", dtype=context.dtype
-    ):
-        features = features.cpu().double()
-        sums.index_add_(0, batch.labels.cpu(), features)
-        squared_norms += features.square().sum()
-    counts = sums.new_tensor(context.train_counts)
-    return nearest_class_mean(
-        processes.all_reduce_on_host(sums), counts, processes.all_reduce_on_host(squared_norms)
-    )
+    labels = torch.from_numpy(context.reader.dataset.index("train").label).long()
+    samples = torch.arange(len(labels)).numpy()
+    features = context.reader.features(model, "train", f"{name}: features", samples, context.dtype)
+    features = features.cpu().double()
+    sums = features.new_zeros(model.head.weight.shape).index_add_(0, labels, features)
+    return nearest_class_mean(sums, sums.new_tensor(context.train_counts), features.square().sum())

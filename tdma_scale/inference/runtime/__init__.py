@@ -1,0 +1,1 @@
+"""Backbones compiled for ONNX Runtime, which runs them on a CPU."""

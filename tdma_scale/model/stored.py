@@ -1,0 +1,132 @@
+"""Reading a model folder without PyTorch, which takes longer to import than a photo takes to label."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
+
+from tdma_scale.data.preprocessing import Preprocessing
+from tdma_scale.errors import UserError
+from tdma_scale.shards.format.manifest import ClassName
+
+FORMAT = "tdma_scale.model"
+VERSION = 2
+WEIGHTS_NAME = "model.safetensors"
+CONFIG_NAME = "config.json"
+RESTORE = "Copy the model folder again, or train it again."
+QUANTIZED = ("int8", "mixed")  # the quickest first
+Arrays = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The precision at which a model was scored, and so at which it predicts."""
+
+    precision: str  # "fp32"; "auto", which is half precision on a GPU; or on a CPU one of QUANTIZED
+    backbone: str  # the digest of the weights for which this was chosen
+
+    def __post_init__(self) -> None:
+        if self.precision not in ("fp32", "auto", *QUANTIZED):
+            raise ValueError(f"unknown precision {self.precision!r}")
+
+
+def planned_precision(plan: Plan | None, digest: str, asked: str) -> str:
+    """fp32 if that is asked for, and otherwise the plan's, unless the backbone has changed since."""
+    if asked == "fp32":
+        return asked
+    return plan.precision if plan is not None and plan.backbone == digest else "auto"
+
+
+@dataclass(frozen=True)
+class StoredConfig:
+    architecture: dict[str, Any]
+    classes: list[ClassName]
+    train_counts: list[int]
+    preprocessing: Preprocessing
+    flip_average: bool
+    plan: Plan | None
+
+
+def read_config(folder: str | Path) -> StoredConfig:
+    path = Path(folder, CONFIG_NAME).expanduser()
+    if not path.is_file():
+        raise _not_a_model(path.parent)
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored.get("format") != FORMAT:
+            raise _not_a_model(path.parent)
+        if stored["version"] > VERSION:
+            raise UserError(f"{path} has format version {stored['version']}. Upgrade tdma-scale.")
+        return _parse(stored)
+    except UserError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise damaged_config(folder, error) from error
+
+
+def damaged_config(folder: str | Path, error: Exception) -> UserError:
+    return UserError(f"{Path(folder, CONFIG_NAME)} is damaged ({type(error).__name__}: {error}). {RESTORE}")
+
+
+def read_weights(folder: str | Path, classes: int) -> tuple[Arrays, Arrays]:
+    """The backbone's weights and the head's."""
+    path = Path(folder, WEIGHTS_NAME).expanduser()
+    try:
+        weights = load_file(path)
+    except (SafetensorError, FileNotFoundError, TypeError) as error:
+        raise UserError(f"{path} is missing or damaged ({error}). {RESTORE}") from error
+    for name, array in weights.items():
+        if np.isnan(array).any():
+            raise UserError(
+                f"The weights in {path} hold NaN, first in {name}: the training diverged, or the file is "
+                "damaged. Train it again with a lower lr."
+            )
+    backbone, head = _under("backbone.", weights), _under("head.", weights)
+    shapes = {name: (array.ndim, array.shape[:1]) for name, array in head.items()}
+    if shapes != {"weight": (2, (classes,)), "bias": (1, (classes,))}:
+        raise UserError(f"The head in {path} does not fit the classes in its config. {RESTORE}")
+    return backbone, head
+
+
+def arrays_digest(weights: Arrays) -> str:
+    """What `weights_digest` gives for the same weights as tensors."""
+    digest = hashlib.sha256()
+    for name, array in sorted(weights.items()):
+        digest.update(f"{name} torch.{array.dtype} {list(array.shape)}".encode())
+        digest.update(array.ravel().data)
+    return digest.hexdigest()
+
+
+def _parse(stored: dict[str, Any]) -> StoredConfig:
+    config = StoredConfig(
+        dict(stored["architecture"]),
+        [ClassName(**name) for name in stored["classes"]],
+        [int(count) for count in stored["train_counts"]],
+        Preprocessing(**stored["preprocessing"]),
+        bool(stored["flip_average"]),
+        Plan(**stored["plan"]) if stored.get("plan") else None,
+    )
+    if len(config.classes) != len(config.train_counts):
+        raise ValueError("classes and train_counts differ in length")
+    return config
+
+
+def _under(prefix: str, weights: Arrays) -> Arrays:
+    return {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
+
+
+def _not_a_model(folder: Path) -> UserError:
+    if not folder.exists():
+        return UserError(f"There is no folder {folder}. Give a stage's folder, such as runs/demo/crt.")
+    stages = sorted(path.parent for path in folder.glob(f"*/{WEIGHTS_NAME}"))
+    stages = [stage for stage in stages if (stage / CONFIG_NAME).is_file()]
+    if stages:
+        listed = "".join(f"\n  {stage}" for stage in stages)
+        return UserError(f"{folder} holds a model for each stage. Give one of:{listed}")
+    return UserError(f"{folder} is not a tdma_scale model. Give a stage's folder, such as runs/demo/crt.")
