@@ -4,6 +4,7 @@ data:
   root: data/cifar100_lt
   download: cifar100
   image_size: 32
+  fit: crop
   images: {crop: padded, padding: 4, flip: true, rotation: 15}
 model: {backbone: resnet18_cifar}
 text: {encoder: clip, templates: full, attributes: full, draws: 30, projection: identity, sign: authors}

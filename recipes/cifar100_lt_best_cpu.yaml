@@ -5,6 +5,7 @@ data:
   root: data/cifar100_lt
   download: cifar100
   image_size: 32
+  fit: crop
   images: {crop: padded, padding: 3, trivial_augment: 1.0}
 model:
   backbone: convnet

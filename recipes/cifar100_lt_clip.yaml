@@ -6,4 +6,4 @@ model: {backbone: "open_clip:ViT-B-16-quickgelu:openai"}
 text: {encoder: "ViT-B-16-quickgelu:openai", projection: identity}
 stages:
   head: {weight_decay: 0.02, logit_adjustment: 1.0, text_pull: 2.0}
-  lora: {epochs: 10, batch_size: 128, backbone_lr: 2.0e-4}
+  lora: {images: {crop: resized, min_area: 0.5, flip: true}, epochs: 10, batch_size: 128, backbone_lr: 2.0e-4}

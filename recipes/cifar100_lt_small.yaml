@@ -5,6 +5,7 @@ data:
   root: data/cifar100_lt
   download: cifar100
   image_size: 32
+  fit: crop
   images: {crop: padded, padding: 2}
 model:
   backbone: convnet

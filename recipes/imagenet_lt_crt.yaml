@@ -4,6 +4,7 @@ seed: 0
 data:
   root: data/imagenet_lt
   image_size: 224
+  fit: crop
   crop_fraction: 0.875
   eval_split: test
   workers: 8

@@ -12,8 +12,8 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from tdma_scale.recipe.files import merge, merge_recipes
 from tdma_scale.recipe.loading import load_recipe
+from tdma_scale.recipe.trees import merge, merge_recipes
 
 TINY_BERT = "google/bert_uncased_L-2_H-128_A-2"
 BIN = Path(sys.executable).parent

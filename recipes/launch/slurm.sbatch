@@ -9,6 +9,9 @@
 #SBATCH --signal=TERM@120
 set -euo pipefail
 
+# By default torchelastic kills its workers 30 s into the 120 s of warning, checkpoint or not.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-115}
+
 config=$1
 shift
 main=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)

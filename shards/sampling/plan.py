@@ -4,18 +4,19 @@ It is a pure function of seed, stage and epoch. Ranks take slices of it, and nev
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from tdma_scale.errors import UserError
 from tdma_scale.shards.format.index import Index
 from tdma_scale.shards.sampling.windows import WHOLE, Layout, Share, deal, split_step
 
-SAMPLERS = ("instance", "class_balanced", "square_root", "progressive")
+# Each class's probability at epoch / epochs. None draws every sample once an epoch.
+type ClassShares = Callable[[float], NDArray[np.float64]] | None
 STATE_VERSION = 1
 
 
@@ -54,36 +55,18 @@ def uniform(key: int, positions: NDArray[np.int64], count: int) -> NDArray[np.fl
     return np.asarray((bits ^ (bits >> np.uint64(31))) >> np.uint64(11), np.float64) * 2.0**-53
 
 
-def class_probabilities(class_counts: ArrayLike, sampler: str, progress: float) -> NDArray[np.float64]:
-    """How often a sampler draws each class. `progress` is epoch / epochs, counted from 0."""
-    counts = np.asarray(class_counts, np.float64)
-    instance, balanced = counts / counts.sum(), (counts > 0) / np.count_nonzero(counts)
-    match sampler:
-        case "instance":
-            chances = instance
-        case "class_balanced":
-            chances = balanced
-        case "square_root":
-            chances = np.sqrt(counts) / np.sqrt(counts).sum()
-        case "progressive":
-            chances = (1 - progress) * instance + progress * balanced
-        case _:
-            raise UserError(f"There is no sampler {sampler!r}. Choose one of: {', '.join(SAMPLERS)}.")
-    return np.asarray(chances, np.float64)
-
-
 def draw_epoch(
-    labels: NDArray[np.int32], sampler: str, progress: float, random: np.random.Generator
+    labels: NDArray[np.int32], sampler: ClassShares, progress: float, random: np.random.Generator
 ) -> NDArray[np.int32]:
     """As many draws as there are samples, shuffled.
 
     A class gets its expected number of draws to within one, and its images take turns.
     """
-    if sampler == "instance":
+    if sampler is None:
         draws = np.arange(len(labels), dtype=np.int32)
     else:
         counts = np.bincount(labels)
-        shares = np.cumsum(class_probabilities(counts, sampler, progress))
+        shares = np.cumsum(sampler(progress)[: len(counts)])
         ends = np.minimum(shares / shares[-1] * len(labels) + random.random(), len(labels)).astype(np.int64)
         # NumPy sorts 16-bit keys by radix, several times faster.
         by_class = np.argsort(labels.astype(np.min_scalar_type(len(counts))), kind="stable")
@@ -102,7 +85,7 @@ class SamplePlan:
         self,
         index: Index,
         *,
-        sampler: str,
+        sampler: ClassShares,
         seed: int,
         stage: str,
         epochs: int,
@@ -119,7 +102,6 @@ class SamplePlan:
             )
         if state is not None and state["version"] > STATE_VERSION:
             raise UserError("The checkpoint is from a newer version of tdma-scale. Upgrade it.")
-        class_probabilities([1], sampler, 0)  # refuses an unknown sampler now, not at the first batch
         self._index, self._sampler, self._seed, self._stage = index, sampler, seed, stage
         self._epochs, self._batch_size, self._accumulation = epochs, batch_size, accumulation
         self._placement = placement

@@ -32,20 +32,23 @@ def sweep(
     if loaded.shadowed:
         remarks.print(f"Rows and columns that set {', '.join(loaded.shadowed)} keep their own values.")
 
-    from tdma_scale.engine.launch.joining import leave
+    from tdma_scale.engine.launch.joining import leaving
     from tdma_scale.engine.sweeping import run_sweep
-    from tdma_scale.files import write_text
     from tdma_scale.results.sweep_table import FORMATS, summarise
+    from tdma_scale.runs.files import RUN
+    from tdma_scale.runs.sweep_tables import check_tables, write_tables
     from tdma_scale.shards.sources.samples import itemise
 
-    outcomes, failures = run_sweep(loaded)
-    leave()
-    if os.environ.get("RANK", "0") == "0":
+    is_main = os.environ.get("RANK", "0") == "0"
+    # Where cells have run before, a table that is unknown may still be the very one that they give.
+    if is_main and not any((cell.recipe.output_folder / RUN).exists() for cell in loaded.cells):
+        check_tables(loaded.output, [file for file, _ in FORMATS.values()])
+    with leaving():
+        outcomes, failures = run_sweep(loaded)
+    if is_main:
         lines = summarise(outcomes)
-        loaded.output.mkdir(parents=True, exist_ok=True)
-        for file, render in FORMATS.values():
-            write_text(loaded.output / file, render(lines))
         print(FORMATS[kind][1](lines), end="")
+        write_tables(loaded.output, {file: render(lines) for file, render in FORMATS.values()})
     if failures:
         raise UserError(
             f"{len(failures)} of {len(outcomes)} cells failed. The same command tries them again.\n"
@@ -66,7 +69,5 @@ def report(
     output = output or (runs[0] / REPORT if len(runs) == 1 else Path("comparison.html"))
     if output.is_dir():
         output = output / REPORT
-    elif output.exists() and output.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"{output} exists and is no web page, so it is left alone. Give another --output.")
     write_report(runs, output)
     print(output)

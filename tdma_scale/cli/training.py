@@ -19,11 +19,11 @@ def train(recipe: RecipeName, overrides: Overrides = None) -> None:
 
     loaded = load_recipe(recipe, overrides or [])
 
-    from tdma_scale.engine.launch.joining import leave
+    from tdma_scale.engine.launch.joining import leaving
     from tdma_scale.engine.run import run
 
-    run(loaded)
-    leave()
+    with leaving():
+        run(loaded)
 
 
 def embed(recipe: RecipeName, overrides: Overrides = None) -> None:
@@ -33,7 +33,7 @@ def embed(recipe: RecipeName, overrides: Overrides = None) -> None:
     loaded = load_recipe(recipe, overrides or [])
 
     from tdma_scale.runs.banks import recipe_bank
-    from tdma_scale.runs.inputs import download_if_missing, recipe_dataset
+    from tdma_scale.runs.datasets import download_if_missing, recipe_dataset
 
     download_if_missing(loaded.data)
     bank = recipe_bank(loaded, recipe_dataset(loaded.data).manifest.classes)
@@ -58,7 +58,7 @@ def recipes(
         print(source.read_text(encoding="utf-8"), end="")
         return
     target = destination / source.name if destination.is_dir() else destination
-    if target.exists():
+    if target.exists(follow_symlinks=False):
         raise UserError(f"{target} exists. Name another destination.")
     target.write_bytes(source.read_bytes())
     print(target)
@@ -70,8 +70,9 @@ def demo(
     """Shard, embed, train and report, on long-tailed digits."""
     from tdma_scale.data.digits import shard_digits
     from tdma_scale.engine.run import run
-    from tdma_scale.recipe.files import BUNDLED, merge, read_yaml
+    from tdma_scale.recipe.files import BUNDLED, read_yaml
     from tdma_scale.recipe.loading import build_recipe
+    from tdma_scale.recipe.trees import merge
 
     shard_digits(output / "data")
     places = {"output": str(output), "data": {"root": str(output / "data")}}

@@ -14,6 +14,7 @@ from torch import Tensor, distributed
 from tdma_scale.data.augment.views import Views
 from tdma_scale.data.loader import rows_in_order
 from tdma_scale.data.pipeline import Pipeline
+from tdma_scale.data.sampler import Sampler
 from tdma_scale.data.transforms import IMAGENET_MEAN, IMAGENET_STD, ImageAugment, Preprocessing
 from tdma_scale.errors import UserError
 from tdma_scale.shards.dataset import Dataset, open_dataset
@@ -86,7 +87,7 @@ class Loader:
         if sampler is not None:
             self._plan = SamplePlan(
                 dataset.index(split),
-                sampler=sampler,
+                sampler=Sampler(sampler, self.class_counts).shares(),
                 seed=seed,
                 stage=split,
                 epochs=epochs,

@@ -12,7 +12,7 @@ from tdma_scale.data.augment.views import Views
 from tdma_scale.data.pipeline import Batch, Pipeline, describe
 from tdma_scale.data.transforms import ImageAugment, Preprocessing
 from tdma_scale.shards.dataset import Dataset
-from tdma_scale.shards.sampling.plan import Placement, Rows, SamplePlan
+from tdma_scale.shards.sampling.plan import ClassShares, Placement, Rows, SamplePlan
 
 Batches = Generator[Batch, None, None]
 
@@ -25,7 +25,7 @@ class TrainStream:
         dataset: Dataset,
         *,
         split: str = "train",
-        sampler: str = "instance",
+        sampler: ClassShares = None,
         seed: int,
         stage: str,
         epochs: int,

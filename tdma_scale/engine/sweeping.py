@@ -3,13 +3,12 @@
 import traceback
 from collections import defaultdict
 
-from torch import distributed
-
+from tdma_scale.distributed.processes import failed_alike
 from tdma_scale.engine.run import run
-from tdma_scale.errors import SharedError, UserError
-from tdma_scale.recipe.identity import stage_identity
+from tdma_scale.errors import UserError
 from tdma_scale.recipe.sweeps import Cell, Sweep
 from tdma_scale.results.sweep_table import Outcome
+from tdma_scale.runs.record import settings_record
 from tdma_scale.terminal import remarks
 
 
@@ -25,7 +24,7 @@ def run_sweep(sweep: Sweep) -> tuple[list[Outcome], dict[str, str]]:
         try:
             scores = run(cell.recipe, relatives[_first_stage(cell)], quiet=True)["stages"][cell.stage]
         except Exception as error:
-            if distributed.is_initialized() and not isinstance(error, SharedError):
+            if not failed_alike(error):
                 raise  # the other ranks know nothing of it, and would wait for this one for ever
             expected = isinstance(error, UserError | OSError)
             failures[cell.name] = str(error) if expected else f"{type(error).__name__}: {error}"
@@ -35,4 +34,4 @@ def run_sweep(sweep: Sweep) -> tuple[list[Outcome], dict[str, str]]:
 
 
 def _first_stage(cell: Cell) -> str:
-    return repr(stage_identity(cell.recipe, next(iter(cell.recipe.stages))))
+    return repr(settings_record(cell.recipe, next(iter(cell.recipe.stages))))

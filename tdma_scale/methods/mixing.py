@@ -5,17 +5,24 @@ pairs, and a pair's λ, box and layer follow from its position, whichever proces
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from tdma_scale.kernels.draws import philox
 from tdma_scale.model.backbones.building import hidden_layers
-from tdma_scale.model.losses import Target
 
 QUANTILE_BITS = 14
 HIDDEN_MIX_POINTS = 3
+
+
+class Target(NamedTuple):
+    """share · onehot(labels) + (1 − share) · onehot(partners). `labels` is the heavier of the two."""
+
+    labels: Tensor
+    partners: Tensor | None = None
+    share: Tensor | None = None
 
 
 def partners(rows: Tensor) -> Tensor:

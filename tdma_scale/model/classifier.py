@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from tdma_scale.data.preprocessing import Preprocessing
-from tdma_scale.model.backbones.building import Architecture, feature_width, stored_weights
+from tdma_scale.model.backbones.architecture import Architecture
+from tdma_scale.model.backbones.building import feature_width, stored_weights
 from tdma_scale.model.digest import weights_digest
 from tdma_scale.model.stored import Plan
 from tdma_scale.shards.format.manifest import ClassName
@@ -38,5 +39,7 @@ class Classifier(nn.Module):
         return logits
 
     def backbone_digest(self) -> str:
-        """Of the weights as they are stored, so that the model's folder gives the same."""
-        return weights_digest(stored_weights(self.backbone))
+        """Of the weights as they are stored, so that the model's folder gives the same. A plug-in's code counts too."""
+        return weights_digest(stored_weights(self.backbone)) + str(
+            getattr(self.backbone, "plugin_source", "")
+        )

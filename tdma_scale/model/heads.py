@@ -3,11 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-CLASS_MEAN_SHARPNESS = 16.0  # logits per unit of cosine, for an average feature; it leaves the ranking alone
-
 
 class TrainedHead(nn.Module):
-    """The head while it trains: its own weights, or one scale per class on frozen ones (LWS).
+    """The head while it trains: a weight, a bias and, if the stage adds them, a scale for each class.
 
     With an `anchor`, what trains is the difference from it, so weight decay pulls towards the anchor. With a
     `centre` and `spread`, it trains as if on (features − centre) / spread, so one rate suits any backbone.
@@ -20,7 +18,6 @@ class TrainedHead(nn.Module):
         self,
         head: nn.Linear,
         *,
-        scales_only: bool = False,
         anchor: Tensor | None = None,
         centre: Tensor | None = None,
         spread: float = 1.0,
@@ -35,9 +32,9 @@ class TrainedHead(nn.Module):
         if not new:
             bias = bias if centre is None else bias + weight @ centre
             weight = spread * weight - (0 if anchor is None else anchor)
-        self.weight = nn.Parameter(weight, requires_grad=not scales_only)
-        self.bias = nn.Parameter(bias, requires_grad=not scales_only)
-        self.scales = nn.Parameter(torch.ones(len(weight))) if scales_only else None
+        self.weight = nn.Parameter(weight)
+        self.bias = nn.Parameter(bias)
+        self.scales: nn.Parameter | None = None
 
     def linear(self) -> tuple[Tensor, Tensor]:
         weight: Tensor = self.weight if self.anchor is None else self.weight + self.anchor
@@ -69,21 +66,3 @@ def text_directions(class_embeddings: Tensor, width: int, seed: int | None) -> T
 def set_head(head: nn.Linear, weight: Tensor, bias: Tensor) -> None:
     head.weight.copy_(weight)
     head.bias.copy_(bias)
-
-
-def tau_normalised(head: nn.Linear, tau: float) -> tuple[Tensor, Tensor]:
-    """w / ‖w‖^τ for each class, without the bias (Kang et al., 2020)."""
-    norms = head.weight.norm(dim=1, keepdim=True).clamp_min(1e-12)
-    return head.weight / norms**tau, torch.zeros_like(head.bias)
-
-
-def nearest_class_mean(sums: Tensor, counts: Tensor, squared_norms: Tensor) -> tuple[Tensor, Tensor]:
-    """Rank classes by the cosine between a feature and their mean, both less the mean of all features.
-
-    `sums` is each class's sum of features, and `squared_norms` the sum of ‖f‖² over all of them.
-    """
-    centre = sums.sum(0) / counts.sum()
-    spread = (squared_norms / counts.sum() - centre.square().sum()).clamp_min(1e-12).sqrt()
-    directions = nn.functional.normalize(sums / counts.clamp_min(1)[:, None] - centre, dim=1)
-    weight = CLASS_MEAN_SHARPNESS / spread * directions * (counts > 0)[:, None]
-    return weight, (-weight @ centre).where(counts > 0, -1e4)

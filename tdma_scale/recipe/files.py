@@ -1,18 +1,17 @@
-"""Finding recipe files, and reading them with their bases and overrides into plain dictionaries."""
+"""Finding recipe files, and reading them with their bases into plain dictionaries."""
 
 import difflib
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from tdma_scale.errors import UserError
+from tdma_scale.recipe.schema import as_list
+from tdma_scale.recipe.trees import Tree, overridden
 
 BUNDLED = Path(__file__).parents[1].joinpath("recipes").resolve()
-Tree = dict[str, Any]
 
 
 def bundled_files() -> list[str]:
@@ -48,7 +47,28 @@ def read_yaml(path: Path) -> Tree:
         raise UserError(f"{path}: {error.full_key} has a value that cannot be read.") from None
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold `key: value` lines.")
+    _refuse_blank_stages(path)
+    for section in (tree, tree.get("set")):  # a sweep's `set` holds recipe keys too
+        if isinstance(section, dict) and "plugins" in section:
+            section["plugins"] = [_beside(path, file) for file in as_list(section["plugins"])]
     return {str(key): value for key, value in tree.items()}
+
+
+def _beside(recipe: Path, file: str) -> str:
+    """A plug-in is looked for beside the file that names it, and then in the working folder."""
+    beside = recipe.parent / file
+    return str(beside) if beside.is_file() else file
+
+
+def _refuse_blank_stages(path: Path) -> None:
+    """`crt:` with nothing after it reads as `crt: null`, and would drop the stage without a word."""
+    tree = yaml.load(path.read_bytes(), yaml.BaseLoader)  # which keeps every value as it is written
+    stages = tree.get("stages") if isinstance(tree, dict) else None
+    for name, stage in stages.items() if isinstance(stages, dict) else ():
+        if stage == "":
+            raise UserError(
+                f"{path}: stages.{name} is empty. Give it keys, or write `{name}: null` to remove it."
+            )
 
 
 def read_with_bases(path: Path, children: tuple[Path, ...] = ()) -> Tree:
@@ -58,39 +78,4 @@ def read_with_bases(path: Path, children: tuple[Path, ...] = ()) -> Tree:
     base = tree.pop("base", None)
     if base is None:
         return tree
-    return merge_recipes(read_with_bases(locate(str(base), path.parent), (*children, path.resolve())), tree)
-
-
-def parse_overrides(overrides: Sequence[str]) -> Tree:
-    tree: Tree = {}
-    for override in overrides:
-        key, equals, _ = override.partition("=")
-        if not equals or not key or key.startswith("-"):
-            raise UserError(f"Overrides are written key=value, as in seed=1. Got {key!r}.")
-        try:
-            parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([override]))
-        except (yaml.YAMLError, OmegaConfBaseException):
-            raise UserError(f"The value of {key} is not valid YAML. Put text in quotes.") from None
-        tree = merge(tree, parsed)
-    return tree
-
-
-def merge_recipes(base: Tree, changes: Tree) -> Tree:
-    """As `merge`, but one backbone's options are not handed on to another."""
-    old, new = base.get("model"), changes.get("model")
-    if (
-        isinstance(old, dict)
-        and isinstance(new, dict)
-        and new.get("backbone") not in (None, old.get("backbone"))
-    ):
-        base = base | {"model": old | {"options": {}}}
-    return merge(base, changes)
-
-
-def merge(base: Tree, changes: Tree) -> Tree:
-    """Mappings merge key by key; anything else, `null` too, replaces what was there."""
-    merged = dict(base)
-    for key, value in changes.items():
-        both = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = merge(base[key], value) if both else value
-    return merged
+    return overridden(read_with_bases(locate(str(base), path.parent), (*children, path.resolve())), tree)

@@ -3,7 +3,7 @@
 import difflib
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import Field, asdict, fields, is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -12,39 +12,43 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from tdma_scale.errors import UserError
-from tdma_scale.recipe.files import Tree, locate, merge, merge_recipes, parse_overrides, read_with_bases
+from tdma_scale.plugins.files import load_plugins
+from tdma_scale.recipe.files import locate, read_with_bases
+from tdma_scale.recipe.methods import StageMethods
 from tdma_scale.recipe.schema import Images, Recipe, Stage
-from tdma_scale.shards.read.location import redact
+from tdma_scale.recipe.trees import Tree, dotted, merge, nested, overridden, parse_overrides
+from tdma_scale.shards.read.location import check_location, redact
 
+LONGEST_NAME = 200  # a file name has 255 bytes, and a checkpoint's adds to its stage's
 TRACKERS = ("tensorboard", "wandb", "mlflow")
 T = TypeVar("T")
 
 
-def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+def load_recipe(name: str | Path, overrides: Sequence[str] | Mapping[str, Any] = ()) -> Recipe:
+    """`overrides` are `key=value` texts, or a mapping with dotted keys."""
     path = locate(name)
-    return build_recipe(
-        {"output": f"runs/{path.stem}"} | overridden(read_with_bases(path), parse_overrides(overrides))
-    )
-
-
-def overridden(tree: Tree, changes: Tree) -> Tree:
-    """As `merge`, but a misspelt stage is refused, where it would quietly become one more."""
-    known, changed = tree.get("stages"), changes.get("stages")
-    if isinstance(known, dict) and isinstance(changed, dict):
-        for name, stage in changed.items():
-            if name not in known and not (isinstance(stage, dict) and "train" in stage):
-                raise UserError(
-                    f"The recipe has no stage {name!r}. It has: {', '.join(map(str, known))}. "
-                    f"To add one, set stages.{name}.train too."
-                )
-    return merge_recipes(tree, changes)
+    changes = nested(overrides) if isinstance(overrides, Mapping) else parse_overrides(overrides)
+    return build_recipe({"output": f"runs/{path.stem}"} | overridden(read_with_bases(path), changes))
 
 
 def build_recipe(tree: Tree) -> Recipe:
-    """Check a recipe's keys and values, fill in defaults, and name each stage's start."""
-    first_removed = False
+    """A recipe that the user gave, ready to run: its plug-ins are loaded and its methods checked."""
+    recipe = parse_recipe(tree)
+    check_location(recipe.data.root)
+    load_plugins(recipe.plugin_files)
+    first_removed = next(iter(tree["stages"].values())) is None
+    for name in recipe.stages:
+        if StageMethods(recipe, name).freezes_random_backbone and first_removed:
+            raise UserError(
+                f"With the first stage removed, stages.{name} would freeze an untrained backbone. "
+                f"Set stages.{name}.start to a model folder."
+            )
+    return recipe
+
+
+def parse_recipe(tree: Tree) -> Recipe:
+    """Check keys and values, fill in defaults, and name each stage's start. It runs no plug-in."""
     if isinstance(tree.get("stages"), dict):
-        first_removed = next(iter(tree["stages"].values()), {}) is None
         kept = {str(name): stage for name, stage in tree["stages"].items() if stage is not None}
         tree = tree | {"stages": kept}
     check_keys(tree, Recipe(), "")
@@ -54,14 +58,11 @@ def build_recipe(tree: Tree) -> Recipe:
     _check_run(recipe)
     earlier: list[str] = []
     for name, stage in recipe.stages.items():
+        if not tree["stages"][name]:
+            raise UserError(f"stages.{name} is empty. Say what it trains, as in `train: all`.")
         stage.start = stage.start or (earlier[-1] if earlier else "none")
         _check_stage(name, stage, earlier, recipe)
         stage_images(recipe, name)
-        if first_removed and recipe.freezes_random_backbone(name):
-            raise UserError(
-                f"With the first stage removed, stages.{name} would freeze an untrained backbone. "
-                f"Set stages.{name}.start to a model folder."
-            )
         earlier.append(name)
     return recipe
 
@@ -76,6 +77,9 @@ def stage_images(recipe: Recipe, name: str) -> Images:
 
 
 def structured[T](kind: type[T], tree: Tree, prefix: str = "") -> T:
+    for key, value in dotted(tree).items():
+        if "???" in (value if isinstance(value, list) else [value]):  # OmegaConf would take the default
+            raise UserError(f"{prefix}{key} is ???, which stands for a value still to be given. Give it one.")
     try:
         return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(kind), tree)))
     except OmegaConfBaseException as error:
@@ -112,7 +116,7 @@ def check_keys(tree: Any, defaults: Any, prefix: str) -> None:
             check_keys(value, default, f"{prefix}{key}.")
         elif isinstance(default, dict) and not isinstance(value, dict):
             raise UserError(f"{prefix}{key} must hold `name: value` entries.")
-        elif isinstance(default, list) and isinstance(value, dict):
+        elif isinstance(default, list) and not isinstance(value, list):
             raise UserError(f"{prefix}{key} is a list. Give all of it, as in {prefix}{key}=[a,b].")
         elif key == "stages":
             for name, stage in value.items():
@@ -121,7 +125,7 @@ def check_keys(tree: Any, defaults: Any, prefix: str) -> None:
 
 def _nearest(key: str, siblings: list[str], prefix: str) -> str:
     """A like-named key beside this one, else one in another section, else the least unlike sibling."""
-    anywhere = {spec.name: dotted for dotted, spec, _ in settings(Recipe(stages={"<stage>": Stage()}))}
+    anywhere = {spec.name: place for place, spec, _ in settings(Recipe(stages={"<stage>": Stage()}))}
     places = anywhere | {name: prefix + name for name in siblings}
     key = {"learning_rate": "lr"}.get(key, key).lower()
     searches = ((siblings, 0.8), (list(places), 0.7), (siblings, 0.0))
@@ -154,6 +158,10 @@ def _check_run(recipe: Recipe) -> None:
 
 def _check_stage(name: str, stage: Stage, earlier: list[str], recipe: Recipe) -> None:
     key = f"stages.{name}"
+    if len(name.encode()) > LONGEST_NAME:
+        raise UserError(
+            f"stages.{name[:20]}…: a stage's name is its folder. Keep it to {LONGEST_NAME} bytes."
+        )
     if not re.fullmatch(r"\w[\w-]*", name) or name in ("checkpoints", "tracking", "none"):
         raise UserError(f"{key}: a stage's name is its folder. Choose another, of letters, digits, _ and -.")
     if stage.start in recipe.stages and stage.start not in earlier:
@@ -162,16 +170,3 @@ def _check_stage(name: str, stage: Stage, earlier: list[str], recipe: Recipe) ->
         raise UserError(f"{key}.milestones are fractions of the stage, between 0 and 1.")
     if stage.nesterov and stage.momentum == 0:
         raise UserError(f"{key}.nesterov needs a momentum above 0.")
-    if stage.start == "none" and stage.adjusts_head:
-        raise UserError(f"{key} adjusts a trained head. Set {key}.start to a stage or a model folder.")
-    if not stage.takes_steps and (stage.augment != "none" or stage.mix != "none"):
-        raise UserError(f"{key}: train: {stage.train} takes no steps, so set augment and mix to none.")
-    if stage.needs_cached_features and not stage.can_cache_features:
-        raise UserError(
-            f"{key}: standardize and augment: borrowed need a frozen backbone, cache_features and no mix."
-        )
-    if stage.text_pull and (stage.augment != "borrowed" or recipe.text.projection != "identity"):
-        raise UserError(
-            f"{key}.text_pull needs augment: borrowed, text.projection: identity, and a backbone whose "
-            "features lie in the text encoder's space, as CLIP's do."
-        )

@@ -35,6 +35,7 @@ class Images:
 class Data:
     root: str = operational("")  # a dataset's folder or URL; a run follows its checksums, not its place
     image_size: int = within(224, 4, 4096)
+    fit: Literal["auto", "crop", "squash", "pad"] = "auto"  # auto: a start model's own, else nothing is cut
     crop_fraction: float | None = within(None, 0.1, 1)  # evaluation's centre crop; null: the backbone's
     eval_split: str = "auto"  # auto: test, else val, else no evaluation
     images: Images = field(default_factory=Images)
@@ -74,17 +75,21 @@ class Checkpoint:
 
 @dataclass
 class Stage:
-    # all, lora, classifier (cRT) and scales (LWS) take steps; the rest compute the head directly.
-    train: Literal["all", "lora", "classifier", "scales", "tau_norm", "class_means", "prior"] = "all"
+    """`train`, `sampler`, `optimizer`, `loss`, `augment` and `hooks` name registered methods."""
+
+    train: str = "all"
+    train_options: dict[str, Any] = field(default_factory=dict)
     start: str | None = None  # an earlier stage or a model folder; null: the stage before
-    sampler: Literal["instance", "class_balanced", "square_root", "progressive"] = "instance"
+    sampler: str = "instance"
+    sampler_options: dict[str, Any] = field(default_factory=dict)
     images: dict[str, Any] = field(default_factory=dict)  # keys of data.images that this stage changes
     epochs: int = within(10, 1)
     min_steps: int = within(0, 0)  # more epochs are run when the dataset is too small to fill these
     max_steps: int | None = within(None, 1)  # ends the stage, and its schedule, early
     batch_size: int | None = within(256, 2, 2**20)  # global; null: fitted to the dataset, and lr with it
 
-    optimizer: Literal["sgd", "adamw"] = "sgd"
+    optimizer: str = "sgd"
+    optimizer_options: dict[str, Any] = field(default_factory=dict)
     lr: float = within(0.1, 0)
     backbone_lr: float | None = within(None, 0)  # null: lr
     momentum: float = within(0.9, 0, 0.9999)  # AdamW's first beta
@@ -94,18 +99,23 @@ class Stage:
     schedule: Literal["cosine", "linear", "step", "constant"] = "cosine"
     milestones: list[float] = field(default_factory=lambda: [0.25, 0.5, 0.75])  # step: tenfold cuts
     warmup: float = within(0.0, 0, 1)  # like milestones, a fraction of the stage
+    ema: float = within(0.0, 0, 0.999999)  # the decay of a moving average of the weights; 0: none
 
-    loss: Literal["cross_entropy", "softmax_bce"] = "cross_entropy"
+    loss: str = "cross_entropy"
+    loss_options: dict[str, Any] = field(default_factory=dict)
     smoothing: float = within(0.0, 0, 0.99)
     logit_adjustment: float = within(0.0, 0)  # times the sampler's log prior, added in the loss
     text_anchor: float = within(0.0, 0)  # length of a fixed part of the head, along each class's text
-    augment: Literal["none", "text", "noise", "direct", "shuffled", "borrowed"] = "none"
+    augment: str = "none"
+    augment_options: dict[str, Any] = field(default_factory=dict)
     strength: float = within(1.0, 0)  # multiplies Δ
     text_pull: float = within(0.0, 0)  # of a borrowed Δ, from the class's mean towards its text
     combine: Literal["mean", "sum"] = "mean"  # of the clean and augmented losses
     mix: Literal["none", "mixup", "cutmix", "manifold_mixup"] = "none"
     mix_alpha: float = within(1.0, 0.01, 100)  # λ ~ Beta(mix_alpha, mix_alpha)
 
+    hooks: list[str] = field(default_factory=list)
+    hook_options: dict[str, Any] = field(default_factory=dict)  # by hook
     lora_rank: int = within(8, 1, 1024)
     batch_norm: Literal["update", "frozen"] = "update"
     cache_features: bool = True  # under a frozen backbone, encode images once and not at each draw
@@ -113,34 +123,6 @@ class Stage:
     views_per_class: int | None = within(None, 1)  # cached views of a rare class; null: the mean class size
     tau: float = within(1.0, 0)  # the exponent of tau_norm, the weight of prior
     eval_every: int = operational(0)  # epochs between evaluations; 0: at the end only
-
-    @property
-    def takes_steps(self) -> bool:
-        return self.train in ("all", "lora", "classifier", "scales")
-
-    @property
-    def trains_backbone(self) -> bool:
-        return self.train in ("all", "lora")
-
-    @property
-    def adjusts_head(self) -> bool:
-        return self.train in ("scales", "tau_norm", "prior")
-
-    @property
-    def uses_text(self) -> bool:
-        return self.draws_from_text or self.text_anchor > 0 or self.text_pull > 0
-
-    @property
-    def draws_from_text(self) -> bool:
-        return self.augment not in ("none", "borrowed")
-
-    @property
-    def needs_cached_features(self) -> bool:
-        return self.standardize or self.augment == "borrowed"
-
-    @property
-    def can_cache_features(self) -> bool:
-        return self.cache_features and not self.trains_backbone and self.mix == "none"
 
 
 @dataclass
@@ -154,21 +136,26 @@ class Recipe:
     tracking: Any = operational(None)  # tensorboard, wandb or mlflow, or a list of them
     log_every: int = operational(50, low=1)  # steps
     report: bool = operational(True)
+    plugins: Any = operational(None)  # Python files; a run follows their content, not their place
     data: Data = field(default_factory=Data)
     model: Model = field(default_factory=Model)
     text: Text = field(default_factory=Text)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     stages: dict[str, Stage] = field(default_factory=dict)
 
-    def freezes_random_backbone(self, name: str) -> bool:
-        stage = self.stages[name]
-        return stage.start == "none" and stage.train != "all" and not self.model.pretrained
-
     @property
     def output_folder(self) -> Path:
         return Path(self.output).expanduser()
 
     @property
+    def plugin_files(self) -> list[str]:
+        return as_list(self.plugins)
+
+    @property
     def trackers(self) -> list[str]:
-        names = self.tracking if isinstance(self.tracking, list) else [self.tracking]
-        return [name for name in names if name not in (None, "none")]
+        return [name for name in as_list(self.tracking) if name != "none"]
+
+
+def as_list(value: Any) -> list[str]:
+    """For keys that take one name or several."""
+    return [str(name) for name in (value if isinstance(value, list) else [value]) if name is not None]

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from tdma_scale.errors import UserError
-from tdma_scale.recipe.files import Tree, locate, merge, parse_overrides, read_with_bases
-from tdma_scale.recipe.loading import build_recipe, check_keys, overridden, settings, structured
-from tdma_scale.recipe.schema import Recipe
+from tdma_scale.recipe.files import locate, read_with_bases
+from tdma_scale.recipe.loading import LONGEST_NAME, build_recipe, check_keys, settings, structured
+from tdma_scale.recipe.schema import Recipe, as_list
+from tdma_scale.recipe.trees import Tree, dotted, merge, nested, overridden, parse_overrides
 
 
 @dataclass
@@ -29,6 +30,7 @@ class SweepFile:
     seeds: list[int] = field(default_factory=lambda: [0, 1, 2])
     stage: str | None = None  # null: each recipe's last
     baseline: str | None = None  # null: the first row
+    plugins: Any = None  # added to the recipe's
     set: dict[str, Any] = field(default_factory=dict)
     columns: dict[str, Any] = field(default_factory=dict)  # each one's recipe keys
     rows: dict[str, Row] = field(default_factory=dict)
@@ -65,10 +67,11 @@ def load_sweep(name: str | Path, overrides: Sequence[str] = ()) -> Sweep:
     if "seed" in for_recipe:
         raise UserError("A sweep has several seeds. Write seeds=[0,1].")
     base = overridden(
-        overridden(read_with_bases(locate(file.recipe, path.parent)), _nested(file.set)), for_recipe
+        overridden(read_with_bases(locate(file.recipe, path.parent)), nested(file.set)), for_recipe
     )
+    base["plugins"] = as_list(base.get("plugins")) + as_list(file.plugins)
     output = Path(file.output or f"runs/{path.stem}").expanduser()
-    changed = _dotted(merge(_nested(for_sweep.get("set", {})), for_recipe))
+    changed = dotted(merge(nested(for_sweep.get("set", {})), for_recipe))
     cells, shadowed = [], set()
     for row_name, row in file.rows.items():
         seeds = file.seeds if row.seeds is None or "seeds" in for_sweep else row.seeds
@@ -80,8 +83,8 @@ def load_sweep(name: str | Path, overrides: Sequence[str] = ()) -> Sweep:
         for column, column_settings in (file.columns or {"": {}}).items():
             if column and row.columns is not None and column not in row.columns:
                 continue
-            own = merge(_nested(column_settings), _nested(row.set))
-            shadowed |= changed.keys() & _dotted(own).keys()
+            own = merge(nested(column_settings), nested(row.set))
+            shadowed |= changed.keys() & dotted(own).keys()
             folder = output / _slug(row_name) / _slug(column)
             recipe = _cell_recipe(base, own | {"output": str(folder)}, row_name)
             stage = row.stage or file.stage or list(recipe.stages)[-1]
@@ -129,24 +132,10 @@ def _changes_protocol(recipe: Recipe, changed: Tree) -> bool:
     return not changed.keys() <= operational
 
 
-def _nested(tree: Any) -> Tree:
-    if not isinstance(tree, dict):
-        raise UserError(f"A row's or column's settings are `key: value` entries, not {tree!r}.")
-    nested: Tree = {}
-    for key, value in tree.items():
-        first, *inner = str(key).split(".")
-        for part in reversed(inner):
-            value = {part: value}
-        nested = merge(nested, {first: value})
-    return nested
-
-
-def _dotted(tree: Tree, prefix: str = "") -> Tree:
-    flat: Tree = {}
-    for key, value in tree.items():
-        flat |= _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
-
-
 def _slug(name: str) -> str:
-    return re.sub(r"\W+", "-", name.casefold()).strip("-")
+    slug = re.sub(r"\W+", "-", name.casefold()).strip("-")
+    if len(slug.encode()) > LONGEST_NAME:
+        raise UserError(
+            f"{name[:20]}…: a row's or column's name is its folder. Keep it to {LONGEST_NAME} bytes."
+        )
+    return slug

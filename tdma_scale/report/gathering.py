@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,17 +12,22 @@ from PIL import ImageOps
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+from tdma_scale import register
 from tdma_scale.errors import UserError
 from tdma_scale.files import write_text
 from tdma_scale.model.folder import WEIGHTS_NAME, load_config
-from tdma_scale.recipe.loading import build_recipe, settings
+from tdma_scale.recipe.loading import settings
 from tdma_scale.recipe.schema import Recipe
 from tdma_scale.report.contents import RunData, StageData, TextVectors, worst_confusions
+from tdma_scale.report.ownership import check_replaceable, results_digest
 from tdma_scale.report.page import render_report
 from tdma_scale.results.metrics import Predictions
 from tdma_scale.runs.banks import cached_bank
+from tdma_scale.runs.datasets import recipe_dataset
 from tdma_scale.runs.files import PREDICTIONS, TRAINING_STATE, RunFiles
-from tdma_scale.runs.inputs import dataset_checksums, recipe_dataset
+from tdma_scale.runs.folder import record_faults
+from tdma_scale.runs.migration import stored_recipe
+from tdma_scale.runs.record import dataset_record, settings_record, start_record
 from tdma_scale.shards.dataset import Dataset
 from tdma_scale.shards.format.manifest import ClassName
 from tdma_scale.shards.images import open_upright_rgb
@@ -32,19 +38,21 @@ MAPPED_ATTRIBUTES, MAPPED_CLASSES = 10, 50
 
 def write_report(folders: Sequence[Path], output: Path, dataset: Dataset | None = None) -> None:
     """`dataset` is the runs' own, if it is open already."""
+    check_replaceable(output)
     folders = list(dict.fromkeys(folder.expanduser().resolve() for folder in folders))
     common = os.path.commonpath([folder.parent for folder in folders])
     runs = [_gather(RunFiles(folder), os.path.relpath(folder, common), dataset) for folder in folders]
     output.parent.mkdir(parents=True, exist_ok=True)
-    write_text(output, render_report(runs))
+    write_text(output, render_report(runs, results_digest([RunFiles(folder) for folder in folders])))
 
 
 def _gather(files: RunFiles, name: str, dataset: Dataset | None) -> RunData:
-    recipe, finished, log = build_recipe(files.record()["recipe"]), files.finished_stages(), files.log()
+    recipe, finished, log = stored_recipe(files.run()), files.finished_stages(), files.log()
     if not finished:
         raise UserError(f"{files.folder} has no finished stage to report on yet.")
     stages = []
     for stage in finished:
+        _check_stage(files, recipe, stage)
         with safe_open(files.folder / stage / WEIGHTS_NAME, "numpy") as weights:
             norms = np.linalg.norm(weights.get_tensor("head.weight"), axis=1)
         predictions = Predictions.load(files.folder / stage / PREDICTIONS)
@@ -66,6 +74,16 @@ def _gather(files: RunFiles, name: str, dataset: Dataset | None) -> RunData:
     )
 
 
+def _check_stage(files: RunFiles, recipe: Recipe, stage: str) -> None:
+    if files.run()["version"] == 1:  # which kept no record for each stage
+        return
+    here, record = replace(recipe, output=str(files.folder)), settings_record(recipe, stage)
+    if recipe.stages[stage].start in recipe.stages:
+        record |= start_record(here, stage)
+    if faults := record_faults(files, stage, record):
+        raise UserError(f"{files.folder / stage} is not this run's work: {'; '.join(faults)}.")
+
+
 def _thumbnails(
     files: RunFiles, recipe: Recipe, dataset: Dataset | None, split: str, samples: list[int]
 ) -> dict[int, bytes]:
@@ -73,10 +91,17 @@ def _thumbnails(
     thumbnails = {}
     try:
         dataset = dataset or recipe_dataset(recipe.data)
-        if not dataset_checksums(dataset.manifest, split).items() <= files.record()["inputs"].items():
+        stored = files.stage_result(files.finished_stages()[-1]).get("inputs") or files.run()["inputs"]
+        if any(
+            stored.get(name, digest) != digest
+            for name, digest in dataset_record(dataset.manifest, split).items()
+        ):
             return {}
         for sample in samples:
-            image, encoded = open_upright_rgb(dataset.read(split, sample)), io.BytesIO()
+            image, encoded = (
+                open_upright_rgb(dataset.read(split, sample), dataset.manifest.window),
+                io.BytesIO(),
+            )
             ImageOps.fit(image, (min(THUMBNAIL_SIDE, *image.size),) * 2).save(encoded, "JPEG", quality=85)
             thumbnails[sample] = encoded.getvalue()
     except UserError:
@@ -85,7 +110,7 @@ def _thumbnails(
 
 
 def _text_vectors(files: RunFiles, recipe: Recipe, classes: list[ClassName]) -> TextVectors | None:
-    augmented = [stage for stage in files.finished_stages() if recipe.stages[stage].draws_from_text]
+    augmented = [stage for stage in files.finished_stages() if _draws_from_text(recipe, stage)]
     bank = cached_bank(recipe, classes) if augmented else None
     if bank is None:
         return None
@@ -100,6 +125,13 @@ def _text_vectors(files: RunFiles, recipe: Recipe, classes: list[ClassName]) -> 
         deltas, direct = deltas @ projection.T, direct @ projection.T
     owners = np.tile(np.arange(len(attributes)), len(chosen))
     return TextVectors(deltas.numpy(), owners, direct.numpy(), [bank.attributes[one] for one in attributes])
+
+
+def _draws_from_text(recipe: Recipe, stage: str) -> bool:
+    method = register.augmentation.methods.get(
+        recipe.stages[stage].augment
+    )  # a stored plug-in is never loaded
+    return method is not None and method.takes("bank")
 
 
 def _spread(count: int, most: int) -> torch.Tensor:

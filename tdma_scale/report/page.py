@@ -11,7 +11,7 @@ from tdma_scale.report.contents import RunData
 from tdma_scale.results.metrics import ACCURACIES, shot_groups
 
 
-def render_report(runs: Sequence[RunData]) -> str:
+def render_report(runs: Sequence[RunData], digest: str) -> str:
     scored = [run for run in runs if run.split]
     figures = {"Classifier norms": plots.svg(plots.norms, runs)}
     if scored:
@@ -31,6 +31,7 @@ def render_report(runs: Sequence[RunData]) -> str:
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     return environment.get_template("report.html").render(
         runs=runs,
+        digest=digest,
         accuracies=ACCURACIES,
         shot_groups=shot_groups,
         figures=figures,

@@ -1,6 +1,7 @@
-"""Reading a run's folder: its names, its record, its stages' results and its log."""
+"""Reading a run's folder: its names, its recipe, its stages' results and its log."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,9 @@ from typing import Any
 from tdma_scale.errors import UserError
 
 FORMAT = "tdma_scale.run"
-VERSION = 1
+VERSION = 2
 
-RECORD = "run.json"  # the resolved recipe and the checksums of its inputs
+RUN = "run.json"  # the resolved recipe; it marks the folder as ours
 RECIPE = "recipe.yaml"
 LOG = "metrics.jsonl"
 RESULTS = "results.json"
@@ -27,29 +28,33 @@ TRAINING_STATE = "training.safetensors"  # `log_prior`, and `projection` once on
 class RunFiles:
     folder: Path
 
-    def record(self) -> dict[str, Any]:
-        path = self.folder / RECORD
+    def run(self) -> dict[str, Any]:
+        path = self.folder / RUN
         if not path.is_file():
-            raise UserError(f"{self.folder} is not a run's output folder: it has no {RECORD}.")
-        try:
-            record: dict[str, Any] = json.loads(path.read_bytes())
-            version = record["version"]
-        except (ValueError, KeyError, TypeError):
-            raise UserError(f"{path} is damaged, or is not ours. Choose another output.") from None
-        if version > VERSION:
-            raise UserError(f"{path} has format version {version}. Upgrade tdma-scale.")
-        return record
+            raise UserError(f"{self.folder} is not a run's output folder: it has no {RUN}.")
+        with suppress(json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
+            run: dict[str, Any] = json.loads(path.read_bytes())
+            if run["format"] == FORMAT and run["version"] > VERSION:
+                raise UserError(f"{path} has format version {run['version']}. Upgrade tdma-scale.")
+            if run["format"] == FORMAT and isinstance(run["recipe"], dict):
+                return run
+        raise UserError(f"{path} is damaged, or is another tool's. It is left alone: choose another output.")
 
     def is_finished(self, stage: str) -> bool:
         return (self.folder / stage / STAGE_RESULT).is_file()
 
     def stage_result(self, stage: str) -> dict[str, Any]:
-        """`scores`, with the `split`, `steps`, `processes` and `engine` behind them."""
-        result: dict[str, Any] = json.loads((self.folder / stage / STAGE_RESULT).read_bytes())
-        return result
+        """`scores`; `split`, `steps`, `processes` and `engine`; recorded `inputs`; digests of `files`."""
+        path = self.folder / stage / STAGE_RESULT
+        with suppress(ValueError):
+            if isinstance(result := json.loads(path.read_bytes()), dict) and "scores" in result:
+                return result
+        raise UserError(
+            f"{path} is damaged, or is another tool's. Move its folder away, or set another output."
+        )
 
     def finished_stages(self) -> list[str]:
-        return [stage for stage in self.record()["recipe"]["stages"] if self.is_finished(stage)]
+        return [stage for stage in self.run()["recipe"]["stages"] if self.is_finished(stage)]
 
     def log(self) -> list[dict[str, Any]]:
         """The whole lines of `metrics.jsonl`; a power cut can leave part of one after them."""

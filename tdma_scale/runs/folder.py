@@ -1,59 +1,88 @@
 """Writing a run's folder. Only the first rank does, so nodes need not share it."""
 
 import json
+import re
+import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
-from safetensors.torch import save_file
-from torch import Tensor
 
 from tdma_scale.errors import UserError
-from tdma_scale.files import PARTIAL_SUFFIX, flush_to_disk, ordinary_mode, write_text
-from tdma_scale.model.classifier import Classifier
-from tdma_scale.model.folder import save_model
-from tdma_scale.recipe.identity import differences, stage_identity
-from tdma_scale.recipe.loading import build_recipe, shareable
+from tdma_scale.files import PARTIAL_SUFFIX, flush_to_disk, write_text
+from tdma_scale.recipe.loading import shareable
 from tdma_scale.recipe.schema import Recipe
-from tdma_scale.results.metrics import Predictions
 from tdma_scale.runs import files as names
 from tdma_scale.runs.checkpoints import Checkpoints
 from tdma_scale.runs.files import RunFiles
+from tdma_scale.runs.migration import cropping, migrate
+from tdma_scale.runs.record import Record, differences, file_digest
+
+RESULTS_VERSION = 1
+_OWN_FILES = (names.RECIPE, names.LOG, names.RESULTS, names.REPORT)
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.files = path, RunFiles(path)
-        self._lock = FileLock(path / ".lock")
+        self._lock = FileLock(path / ".tdma-scale.lock")
+        self._began_as = names.VERSION
 
-    def claim(self, recipe: Recipe, inputs: dict[str, str]) -> list[str]:
-        """Take the folder for this recipe and these inputs' checksums. Returns its finished stages."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            self._lock.acquire(blocking=False)
-        except Timeout:
-            raise UserError(f"Another run is live in {self.path}. Stop it, or set another output.") from None
-        if (self.path / names.RECORD).exists():
-            recipe, inputs = self._continue(recipe, inputs)
-        else:
-            self._check_free([names.RECIPE, names.LOG, names.RESULTS, names.REPORT, names.CHECKPOINTS])
-        finished = [stage for stage in recipe.stages if self.files.is_finished(stage)]
-        self._check_free([stage for stage in recipe.stages if stage not in finished])
-        self._clear_leftovers(finished)
-        tree = shareable(recipe)
-        record = {"format": names.FORMAT, "version": names.VERSION, "inputs": inputs, "recipe": tree}
-        write_text(self.path / names.RECORD, json.dumps(record, indent=1) + "\n")
-        write_text(self.path / names.RECIPE, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
-        return finished
+    def claim(self, recipe: Recipe) -> Recipe:
+        """Take the folder, and return the recipe as it applies there."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"{self.path} is a file. Set output to a folder.")
+        self._stored_run()  # before the lock, so that a folder that is refused is left as it was
+        with self.saving():
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire(blocking=False)
+            except Timeout:
+                raise UserError(
+                    f"Another run is live in {self.path}. Stop it, or set another output."
+                ) from None
+            if run := self._stored_run():
+                self._clear_leftovers([*recipe.stages, *run["recipe"]["stages"]])
+                self._began_as = run["began_as"] if run["version"] > 1 else 1 if migrate(self.files) else 2
+        return cropping(recipe) if self._began_as == 1 else recipe
 
     def release(self) -> None:
         self._lock.release()
+
+    def write_recipe(self, recipe: Recipe) -> None:
+        tree = shareable(recipe)
+        run = {"format": names.FORMAT, "version": names.VERSION, "began_as": self._began_as, "recipe": tree}
+        with self.saving():
+            write_text(self.path / names.RUN, json.dumps(run, indent=1) + "\n")
+            write_text(self.path / names.RECIPE, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
+
+    def check(self, stage: str, record: Record) -> bool:
+        """Whether the stage is finished. Work on it that was made from other inputs is refused."""
+        if self.files.is_finished(stage):
+            self._refuse(stage, record_faults(self.files, stage, record), self.path / stage)
+            return True
+        self._check_free([stage])
+        checkpoints = self.checkpoints(stage)
+        if newest := checkpoints.newest():
+            faults = differences(newest.inputs, record) if newest.inputs else ["its inputs are unknown"]
+            if faults and checkpoints.diverged():
+                checkpoints.set_aside()
+            else:
+                self._refuse(stage, faults, self.path / names.CHECKPOINTS / f"{stage}.*")
+        return False
+
+    def keep(self, stage: str, record: Record) -> None:
+        """Take a finished stage as this run's. From now on it is held to inputs that it had not recorded."""
+        result, folder = self.files.stage_result(stage), self.path / stage
+        with self.saving():
+            if "files" not in result or record.keys() - result["inputs"].keys():
+                _write_result(folder, result | {"inputs": result["inputs"] | record})
+            self.checkpoints(stage).prune(keep=0)
 
     def checkpoints(self, stage: str) -> Checkpoints:
         return Checkpoints(self.path / names.CHECKPOINTS, stage)
@@ -68,104 +97,89 @@ class RunFolder:
                 "make room, and the same command goes on from there."
             ) from error
 
-    def finish_stage(
-        self,
-        stage: str,
-        model: Classifier,
-        state: dict[str, Tensor],
-        predictions: Predictions,
-        result: dict[str, Any],
-    ) -> None:
-        with self.saving(), self._new_folder(stage) as folder:
-            save_model(model, folder)
-            with ordinary_mode(path := folder / names.TRAINING_STATE):
-                save_file(state, path, metadata={names.FORMAT: str(names.VERSION)})
-            predictions.save(folder / names.PREDICTIONS)
-            write_text(folder / names.STAGE_RESULT, json.dumps(result, indent=1) + "\n")
-        self.checkpoints(stage).prune(keep=0)
+    @contextmanager
+    def finishing(self, stage: str, result: dict[str, Any]) -> Iterator[Path]:
+        """Yield a folder to fill. It becomes the stage's, whole or not at all."""
+        temporary = self.path / f".{stage}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}"
+        try:
+            with self.saving():
+                temporary.mkdir()
+                yield temporary
+                _write_result(temporary, result)
+                for path in (*temporary.iterdir(), temporary):
+                    flush_to_disk(path)
+                temporary.replace(self.path / stage)
+                flush_to_disk(self.path)
+                self.checkpoints(stage).prune(keep=0)
+        finally:
+            shutil.rmtree(temporary, ignore_errors=True)
 
-    def shares(self, stage: str, other_run: Path) -> bool:
-        """Whether another run has finished this very stage, on the same inputs."""
-        other = RunFiles(other_run)
-        if not other.is_finished(stage):
-            return False
-        ours, theirs = self.files.record(), other.record()
-        one, two = (stage_identity(build_recipe(record["recipe"]), stage) for record in (ours, theirs))
-        return one == two and ours["inputs"] == theirs["inputs"]
-
-    def copy_stage(self, stage: str, finished: Path) -> None:
+    def copy_stage(self, stage: str, other: RunFiles) -> None:
         """Take a stage that another run has finished."""
-        with self.saving(), self._new_folder(stage) as folder:
-            shutil.copytree(finished, folder, dirs_exist_ok=True)
+        result = other.stage_result(stage)
+        with self.finishing(stage, result) as folder:
+            for name in result["files"]:
+                shutil.copyfile(other.folder / stage / Path(name).name, folder / Path(name).name)
 
-    def write_results(self) -> dict[str, Any]:
-        stages = {stage: self.files.stage_result(stage) for stage in self.files.finished_stages()}
-        last = list(stages.values())[-1]
-        scores = {stage: result["scores"] for stage, result in stages.items()}
-        results = {"version": names.VERSION, "processes": last["processes"], "engine": last["engine"]}
-        results["stages"] = scores
+    def write_results(self, stages: Sequence[str]) -> dict[str, Any]:
+        found = {stage: self.files.stage_result(stage) for stage in stages}
+        last = found[stages[-1]]
+        results = {"version": RESULTS_VERSION, "processes": last["processes"], "engine": last["engine"]}
+        results["stages"] = {stage: result["scores"] for stage, result in found.items()}
         with self.saving():
             write_text(self.path / names.RESULTS, json.dumps(results, indent=1) + "\n")
         return results
 
-    @contextmanager
-    def _new_folder(self, stage: str) -> Iterator[Path]:
-        temporary = self.path / f".{stage}{PARTIAL_SUFFIX}"
-        temporary.mkdir()
-        try:
-            yield temporary
-            for path in (*temporary.iterdir(), temporary):
-                flush_to_disk(path)
-            temporary.replace(self.path / stage)
-            flush_to_disk(self.path)
-        finally:
-            shutil.rmtree(temporary, ignore_errors=True)
+    def _stored_run(self) -> dict[str, Any] | None:
+        if (self.path / names.RUN).exists(follow_symlinks=False):
+            return self.files.run()
+        self._check_free([*_OWN_FILES, names.CHECKPOINTS])
+        return None
 
-    def _continue(self, recipe: Recipe, inputs: dict[str, str]) -> tuple[Recipe, dict[str, str]]:
-        """Refuse what would change work already done, and keep the stages that `recipe` leaves out."""
-        record = self.files.record()
-        before = build_recipe(record["recipe"])
-        finished = self.files.finished_stages()
-        for name in before.stages.keys() & recipe.stages.keys():
-            if self.checkpoints(name).diverged() and before.stages[name] != recipe.stages[name]:
-                self.checkpoints(name).set_aside()
-        under_way = [
-            name for name in before.stages if name not in finished and self.checkpoints(name).paths()
-        ]
-        if not finished and not under_way:
-            return recipe, inputs
-        kept = {
-            name: stage
-            for name, stage in before.stages.items()
-            if name in (*finished, *under_way, *recipe.stages)
-        }
-        recipe = replace(recipe, stages=kept | recipe.stages)
-        held = [name for name in before.stages if name in recipe.stages] if under_way else finished
-        changes = differences(before, recipe, held)
-        changes += [
-            f"{name} is not the same"
-            for name, old in record["inputs"].items()
-            if inputs.get(name, old) != old
-        ]
-        if changes:
-            listed = "".join(f"\n  {change}" for change in changes)
+    def _refuse(self, stage: str, faults: list[str], place: Path) -> None:
+        if faults:
+            listed = "".join(f"\n  {fault}" for fault in faults)
             raise UserError(
-                f"{self.path} holds a run with other settings:{listed}\n"
-                "Restore them to go on, add a stage under a new name, or set another output."
+                f"{self.path} holds work on stage {stage} that was made from other inputs:{listed}\n"
+                f"Restore them to go on, delete {place} to do that work again, or set another output."
             )
-        return recipe, record["inputs"] | inputs
 
-    def _check_free(self, entries: list[str]) -> None:
+    def _check_free(self, entries: Sequence[str]) -> None:
         for path in (self.path / entry for entry in entries):
-            if path.is_file() or (path.is_dir() and any(path.iterdir())):
+            if path.is_symlink() or path.is_file() or (path.is_dir() and any(path.iterdir())):
                 raise UserError(
                     f"{path} is not part of this run and would be overwritten. Set another output."
                 )
 
-    def _clear_leftovers(self, finished: list[str]) -> None:
+    def _clear_leftovers(self, stages: list[str]) -> None:
+        """Remove what a killed run was writing, which is known by the whole of its temporary name."""
+        own = "|".join(map(re.escape, [names.RUN, *_OWN_FILES, *stages]))
+        temporary = rf"\.({own})(\.\d{{10}}\.safetensors)?\.[0-9a-f]{{8}}{re.escape(PARTIAL_SUFFIX)}"
         # safetensors writes through a hidden temporary file of its own.
-        leftovers = [*self.path.glob(f".*{PARTIAL_SUFFIX}"), *self.path.glob(f"{names.CHECKPOINTS}/.*")]
-        for path in leftovers:
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
-        for stage in finished:
-            self.checkpoints(stage).prune(keep=0)
+        for folder, pattern in (
+            (self.path, temporary),
+            (self.path / names.CHECKPOINTS, temporary + r"|\.tmp\w{6}"),
+        ):
+            for path in folder.glob(".*"):
+                if re.fullmatch(pattern, path.name):
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def record_faults(files: RunFiles, stage: str, record: Record) -> list[str]:
+    """Why a finished stage is not what `record` would give."""
+    result = files.stage_result(stage)
+    if "inputs" not in result:
+        return ["its inputs are unknown"]
+    return differences(result["inputs"], record) + [
+        f"{stage}/{name} is not the file that the stage saved"
+        for name, digest in result.get("files", {}).items()
+        if file_digest(files.folder / stage / name) != digest
+    ]
+
+
+def _write_result(folder: Path, result: dict[str, Any]) -> None:
+    own = (path for path in sorted(folder.glob("*")) if path.suffix in (".json", ".safetensors"))
+    files = result.get("files") or {
+        path.name: file_digest(path) for path in own if path.name != names.STAGE_RESULT
+    }
+    write_text(folder / names.STAGE_RESULT, json.dumps(result | {"files": files}, indent=1) + "\n")

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from tdma_scale.errors import UserError
@@ -52,10 +51,10 @@ class Journal:
         self._rewrite(kept)
         self._steps_before = sum(files.stage_result(name)["steps"] for name in files.finished_stages())
 
-    def adopt(self, stage: str, other_run: Path) -> None:
+    def adopt(self, stage: str, other: RunFiles) -> None:
         """Take the lines of a stage that another run has done."""
         own = [line for line in self._folder.files.log() if line["stage"] != stage]
-        self._rewrite(own + [line for line in RunFiles(other_run).log() if line["stage"] == stage])
+        self._rewrite(own + [line for line in other.log() if line["stage"] == stage])
 
     def write(self, stage: str, step: int, values: dict[str, Any]) -> None:
         line = (json.dumps({"stage": stage, "step": step, **values}) + "\n").encode()

@@ -182,5 +182,5 @@ def test_running_out_of_memory_names_the_remedy(runs, monkeypatch):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr("tdma_scale.engine.step.stepper.Stepper.step", step)
-    with pytest.raises(UserError, match="device_batch=32"):
-        runs.train("run", {"device_batch": 64})
+    with pytest.raises(UserError, match="device_batch=16"):
+        runs.train("run", {"device_batch": 32})

@@ -10,11 +10,15 @@ from torch import nn
 from torch.nn import functional
 
 from tdma_scale.engine.step.objective import HeadLoss
-from tdma_scale.methods.borrowing import borrowed_bank
-from tdma_scale.methods.mixing import Mixer
+from tdma_scale.methods.augmentations.borrowed import borrowed_bank
+from tdma_scale.methods.losses.cross_entropy import CrossEntropy
+from tdma_scale.methods.losses.softmax_bce import SoftmaxBinaryCrossEntropy
+from tdma_scale.methods.mixing import Mixer, Target
+from tdma_scale.methods.stages.class_means import NearestClassMean
+from tdma_scale.methods.stages.lws import WeightScaling
+from tdma_scale.methods.stages.tau_norm import TauNormalisation
 from tdma_scale.model.backbones.building import create_backbone, hidden_layers
-from tdma_scale.model.heads import TrainedHead, nearest_class_mean, set_head, tau_normalised, text_directions
-from tdma_scale.model.losses import Criterion, Target
+from tdma_scale.model.heads import TrainedHead, set_head, text_directions
 from tdma_scale.results.metrics import Predictions
 
 SEED = torch.tensor(5)
@@ -31,9 +35,11 @@ def own_shares(target, labels):
 
 
 def test_the_authors_loss_is_the_softmaxs_binary_cross_entropy():
-    logits, target = torch.tensor([[0.5, 0.25, 0.25]]).log(), Target(torch.tensor([0]))
-    assert Criterion("softmax_bce")(logits, target).item() == pytest.approx(-math.log(0.5 * 0.75 * 0.75) / 3)
-    sure_and_wrong = Criterion("softmax_bce")(torch.tensor([[0.0, 200.0]]), target)
+    logits, target = torch.tensor([[0.5, 0.25, 0.25]]).log(), torch.tensor([0])
+    assert SoftmaxBinaryCrossEntropy()(logits, target).item() == pytest.approx(
+        -math.log(0.5 * 0.75 * 0.75) / 3
+    )
+    sure_and_wrong = SoftmaxBinaryCrossEntropy()(torch.tensor([[0.0, 200.0]]), target)
     assert sure_and_wrong.item() == pytest.approx(200)
 
 
@@ -43,7 +49,8 @@ def test_smoothed_and_mixed_cross_entropy():
     first, second = (
         functional.cross_entropy(logits, y, label_smoothing=0.2, reduction="none") for y in (one, other)
     )
-    ours = Criterion(smoothing=0.2)(logits, Target(one, other, share))
+    loss = HeadLoss(TrainedHead(linear(torch.eye(6).tolist(), [0.0] * 6)), CrossEntropy(0.2), None, 1.0)
+    ours = loss(logits, Target(one, other, share), SEED, SEED)["loss"]
     torch.testing.assert_close(ours, share * first + (1 - share) * second)
 
 
@@ -96,7 +103,7 @@ def test_manifold_mixup_mixes_each_pair_at_one_layer(name):
 
 
 def test_tau_normalisation():
-    weight, bias = tau_normalised(linear([[3.0, 4.0], [0.0, 16.0]], [1.0, 1.0]), 0.5)
+    weight, bias = TauNormalisation(0.5).compute(linear([[3.0, 4.0], [0.0, 16.0]], [1.0, 1.0]))
     torch.testing.assert_close(weight, torch.tensor([[3 / 5**0.5, 4 / 5**0.5], [0, 4.0]]))
     assert bias.tolist() == [0, 0]
 
@@ -104,19 +111,20 @@ def test_tau_normalisation():
 def test_nearest_class_mean_ranks_by_centred_cosine():
     torch.manual_seed(0)
     features, labels, queries = torch.randn(30, 4) + 2, torch.arange(30) % 7 % 3, torch.randn(50, 4) + 2
-    sums = torch.stack(
-        [features[labels == label].sum(0) for label in range(4)]
-    )  # the last class has no image
-    weight, bias = nearest_class_mean(sums, labels.bincount(minlength=4).float(), features.square().sum())
+    counts = labels.bincount(minlength=4).float()  # the last class has no image
+    weight, bias = NearestClassMean().compute(
+        nn.Linear(4, 4), counts, [(features[:11], labels[:11]), (features[11:], labels[11:])]
+    )
     means = torch.stack([features[labels == label].mean(0) for label in range(3)])
     cosines = functional.cosine_similarity(
         (queries - features.mean(0))[:, None], means - features.mean(0), dim=2
     )
-    assert torch.equal((queries @ weight.T + bias).argmax(1), cosines.argmax(1))
+    assert torch.equal((queries.double() @ weight.T + bias).argmax(1), cosines.argmax(1))
 
 
 def test_lws_trains_one_scale_a_class():
-    head = TrainedHead(linear([[1.0, 2.0], [3.0, 4.0]], [1.0, -1.0]), scales_only=True)
+    head = TrainedHead(linear([[1.0, 2.0], [3.0, 4.0]], [1.0, -1.0]))
+    WeightScaling().prepare(nn.Identity(), head)
     assert [name for name, value in head.named_parameters() if value.requires_grad] == ["scales"]
     head.scales.data = torch.tensor([2.0, 0.5])
     assert functional.linear(torch.ones(2), *head.linear()).tolist() == [8, 3]
@@ -133,9 +141,9 @@ def test_an_anchored_and_standardised_head():
 
 
 def test_logit_adjustment_adds_the_log_prior_inside_the_loss():
-    loss = HeadLoss(TrainedHead(linear([[0.0], [0.0]], [0.0, 0.0])), Criterion(), None, 1.0)
+    loss = HeadLoss(TrainedHead(linear([[0.0], [0.0]], [0.0, 0.0])), CrossEntropy(), None, 1.0)
     loss.logit_offset.copy_(torch.tensor([0.9, 0.1]).log())
-    assert loss(torch.ones(1, 1), Target(torch.tensor([1])), SEED, SEED)[0].item() == pytest.approx(
+    assert loss(torch.ones(1, 1), Target(torch.tensor([1])), SEED, SEED)["loss"].item() == pytest.approx(
         math.log(10)
     )
 
@@ -150,10 +158,10 @@ def test_text_directions_keep_their_angles_at_another_width():
 def test_a_borrowed_bank():
     features = torch.tensor([[2.0, 1.0], [4.0, 1.0], [3.0, 1.0], [-3.0, 9.0], [0.0, -12.0], [0.0, -8.0]])
     labels, counts = torch.tensor([0, 0, 0, 1, 2, 2]), torch.tensor([3, 1, 2])
-    plain = borrowed_bank(features, labels, counts, strength=2, text=None, pull=0, seed=0)
+    plain = borrowed_bank(features, labels, counts, strength=2, text_directions=None, text_pull=0, seed=0)
     assert set(map(tuple, plain[1].tolist())) == {(2, 0), (-2, 0), (0, 0), (0, 4), (0, -4)}
     text = torch.tensor([[1.0, 0.0], [0.0, 1.0], [0.0, -1.0]])
-    pulled = borrowed_bank(features, labels, counts, strength=2, text=text, pull=0.5, seed=0)
+    pulled = borrowed_bank(features, labels, counts, strength=2, text_directions=text, text_pull=0.5, seed=0)
     length = (10**0.5 + 90**0.5 + 10) / 3  # of the class means, which are centred already
     torch.testing.assert_close(pulled[1].mean(0), 0.5 * torch.tensor([3, length - 9]))
 

@@ -11,7 +11,7 @@ from PIL import Image
 from tdma_scale import load_model
 from tdma_scale.data.transforms import Preprocessing, eval_pixels, normalize
 from tdma_scale.errors import UserError
-from tdma_scale.methods.lora import add_lora, merge_lora
+from tdma_scale.methods.stages.lora import add_lora, merge_lora
 from tdma_scale.model.backbones.building import create_backbone
 from tdma_scale.model.classifier import Classifier, ModelConfig
 from tdma_scale.model.folder import save_model

@@ -1,143 +1,157 @@
-"""One optimizer step under any engine, and the engine's state in a form that every engine reads."""
+"""One optimizer step, alone or under DDP, and its state in a form that every engine reads."""
 
-import copy
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from tdma_scale.data.pipeline import Batch
 from tdma_scale.distributed.processes import Processes
-from tdma_scale.engine.launch import zero
-from tdma_scale.engine.step.objective import Objective
+from tdma_scale.engine.step.objective import Objective, Terms
+from tdma_scale.engine.step.optimizer import build_optimizer
 from tdma_scale.engine.step.schedule import Schedule
-from tdma_scale.recipe.schema import Stage
-
-Tensors = dict[str, Tensor]
-
-
-def build_optimizer(objective: Objective, stage: Stage, fused: bool) -> torch.optim.Optimizer:
-    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-    for name, parameter in objective.named_parameters():
-        if parameter.requires_grad:
-            own_rate = stage.backbone_lr if name.startswith("backbone.") else None
-            # The published SGD protocols decay everything; AdamW's custom spares biases and norms.
-            decays = stage.optimizer == "sgd" or parameter.ndim > 1
-            settings = (stage.lr if own_rate is None else own_rate, stage.weight_decay * decays)
-            groups.setdefault(settings, []).append(parameter)
-    listed = [
-        {"params": group, "peak_lr": lr, "weight_decay": decay} for (lr, decay), group in groups.items()
-    ]
-    if stage.optimizer == "adamw":
-        return torch.optim.AdamW(listed, betas=(stage.momentum, 0.999), fused=fused)
-    return torch.optim.SGD(listed, momentum=stage.momentum, nesterov=stage.nesterov, fused=fused)
+from tdma_scale.recipe.methods import StageMethods
+from tdma_scale.runs.checkpoints import Tensors
 
 
 class Stepper:
-    """Trains a copy of `objective`, since DeepSpeed takes a module's parameters apart."""
-
     def __init__(
-        self, objective: Objective, schedule: Schedule, processes: Processes, rows: int, compiled: bool
+        self,
+        objective: Objective,
+        methods: StageMethods,
+        schedule: Schedule,
+        processes: Processes,
+        compiled: bool,
     ) -> None:
+        self.objective = objective.to(processes.device)
         self._schedule, self._processes, self._accelerator = schedule, processes, processes.accelerator
-        self._deepspeed = processes.engine == "deepspeed"
-        self._partitioned = self._deepspeed and self._accelerator.state.deepspeed_plugin.zero_stage > 0
-        stage, augment = schedule.stage, objective.loss.augment
-        shared = {id(augment.bank): augment.bank} if augment else {}
-        self.objective = copy.deepcopy(objective, shared).to(processes.device)
-        if self.objective.mixer:
-            self.objective.mixer.attach(self.objective.backbone)
-
+        self._compiled, device = compiled, processes.device.type
+        self._scaler = torch.amp.GradScaler(device, enabled=objective.compute_dtype == torch.float16)
         self._accelerator.gradient_accumulation_steps = schedule.accumulation
-        if self._deepspeed:
-            zero.configure(self._accelerator, rows, schedule.accumulation, stage.clip_norm)
-            zero.gather_together(self.objective.loss)
-        else:
-            self.objective.to(memory_format=torch.channels_last)
-            if compiled:
-                # A replayed CUDA graph overwrites the gradients that accumulation and DDP still hold.
-                graphs = processes.device.type == "cuda" and processes.world == schedule.accumulation == 1
-                self.objective.compile(mode="reduce-overhead" if graphs else None, dynamic=False)
-        optimizer = build_optimizer(self.objective, stage, fused=processes.device.type in ("cpu", "cuda"))
-        self._module, self._optimizer = self._accelerator.prepare(self.objective, optimizer)
-        self._inner: Any = self._optimizer
-        while hasattr(self._inner, "optimizer"):
-            self._inner = self._inner.optimizer
-        moments = {"adamw": ["exp_avg", "exp_avg_sq"], "sgd": ["momentum_buffer"] if stage.momentum else []}
-        self._moments = [
-            (f"{key}/{name}", parameter, key)
-            for name, parameter in self.objective.named_parameters()
-            for key in moments[stage.optimizer]
-            if parameter.requires_grad
-        ]
+        self._arrange()
+        optimizer = build_optimizer(objective, methods, fused=device in ("cpu", "cuda"))
+        names = {parameter: name for name, parameter in objective.named_parameters()}
+        # In the optimizer's order, by which its state is numbered.
+        self._trained = {names[one]: one for group in optimizer.param_groups for one in group["params"]}
+        self._module, wrapped = self._accelerator.prepare(objective, optimizer)
+        # Accelerate's wrapper searches the disk for a package on each step.
+        self._optimizer: Any = wrapped
+        while hasattr(self._optimizer, "optimizer"):
+            self._optimizer = self._optimizer.optimizer
 
-    def step(self, batches: Sequence[Batch], rate_factor: float) -> Tensor:
-        """Take one step, and return this rank's sums of `objective.TOTALS`, still on the device."""
-        accelerator, stage = self._accelerator, self._schedule.stage
-        for group in self._inner.param_groups:
+    def step(self, batches: Sequence[Batch], rate_factor: float) -> Terms:
+        """Take one step, and return this rank's sums of the objective's terms, still on the device."""
+        for group in self._optimizer.param_groups:
             group["lr"] = group["peak_lr"] * rate_factor
-        # Engines average over ranks and micro-batches. Every image must count 1 / batch_size.
-        scale = self._processes.world * len(batches) / self._schedule.batch_size
-        totals: list[Tensor] = []
-        for batch in batches:
-            accelerator.sync_gradients = last = batch is batches[-1]
-            with nullcontext() if last or self._deepspeed else accelerator.no_sync(self._module):
-                sums = self._module(batch.images, batch.labels, batch.positions, batch.weights)
-                totals.append(sums.detach().double())
-                accelerator.backward(scale * sums[0])  # under DeepSpeed, the last one also steps
-        if stage.clip_norm and not self._deepspeed:
-            accelerator.clip_grad_norm_(self.objective.parameters(), stage.clip_norm)
-        # Accelerate's wrapper searches the disk for a package on each step, so it is used only for its work.
-        optimizer = self._optimizer if self._deepspeed or accelerator.scaler else self._inner
-        optimizer.step()
-        optimizer.zero_grad()
-        return sum(totals[1:], totals[0])
+        sums = self._accumulate(batches)
+        self._update()
+        return sums
 
-    @torch.no_grad()
-    def restore(self, first: Sequence[Batch], moments: Mapping[str, Tensor], steps_taken: int) -> None:
-        """Set the optimizer's state, which is zero where `moments` is empty.
-
-        An idle step comes first. It makes ZeRO allocate that state, and DDP settle its buckets, whose
-        layout decides the order of a sum: so a resumed run rounds exactly as an unbroken one.
-        """
-        buffers = [buffer.clone() for buffer in self.objective.buffers()]
-        with torch.enable_grad():
-            self.step([replace(batch, weights=0 * batch.weights) for batch in first], rate_factor=0)
-        for buffer, before in zip(self.objective.buffers(), buffers, strict=True):
-            buffer.copy_(before)
-        for state in self._inner.state.values():
-            if "step" in state:
-                state["step"] = 0 * state["step"] + steps_taken
-        for name, parameter, key in self._moments:
-            shape = getattr(parameter, "ds_shape", parameter.shape)
-            value = moments[name] if moments else torch.zeros(shape)
-            if self._partitioned:
-                zero.set_state(parameter, key, value)
-            elif key in self._inner.state[parameter]:  # one that the loss never reaches has no state
-                self._inner.state[parameter][key].copy_(value)
+    def restore(self, first: Sequence[Batch], saved: Mapping[str, Any]) -> None:
+        """Take up what `optimizer_state` gave, if anything. `first` is the next step's micro-batches."""
+        if self._processes.world > 1:
+            # DDP settles its buckets in its first pass, and their layout decides the order of a sum.
+            self._idle_pass(first)
+            self._optimizer.zero_grad()
+        self._restore_state(saved)
 
     def weights(self) -> Tensors:
-        """Whole weights on the host, with this rank's BatchNorm statistics. All ranks must call this."""
-        whole = zero.whole_weight if self._partitioned else _on_host
-        return {
-            name: (whole(tensor) if isinstance(tensor, nn.Parameter) else _on_host(tensor))
-            for name, tensor in self.objective.state_dict(keep_vars=True).items()
-        }
+        """Whole weights on the host, with this rank's buffers. All ranks must call this."""
+        return {name: on_host(tensor) for name, tensor in self.objective.state_dict().items()}
 
-    def moments(self) -> Tensors:
-        """The optimizer's state by parameter name. All ranks must call this."""
-        if self._partitioned:
-            return {name: _on_host(zero.whole_state(tensor, key)) for name, tensor, key in self._moments}
-        state = self._inner.state
-        return {name: _on_host(state[tensor].get(key, 0 * tensor)) for name, tensor, key in self._moments}
+    def whole_weights(self) -> AbstractContextManager[None]:
+        """Inside it, the objective's parameters can be read and changed. All ranks must enter it."""
+        return nullcontext()
+
+    def optimizer_state(self) -> dict[str, Any]:
+        """On the host, by parameter name. All ranks must call this."""
+        saved, names = self._optimizer.state_dict(), list(self._trained)
+        state = saved.pop("state")
+        saved["state"] = {names[key]: value for key, value in state.items() if isinstance(key, int)}
+        saved["shared"] = {key: value for key, value in state.items() if not isinstance(key, int)}
+        saved |= {"param_groups": self._group_numbers(), "loss_scale": self._scaler.state_dict()}
+        return dict(tree_map_only(Tensor, on_host, saved))
 
     def close(self) -> None:
         # Without this, ZeRO-3 would go on training this stage's model in the next stage.
         self._accelerator.free_memory()
+        if self._compiled:  # Dynamo compiles a function eight times at most, and a sweep has more stages
+            torch.compiler.reset()
+
+    def _arrange(self) -> None:
+        self.objective.to(memory_format=torch.channels_last)
+        if self._compiled:
+            # A replayed CUDA graph overwrites the gradients that accumulation and DDP still hold.
+            alone = self._processes.world == self._schedule.accumulation == 1
+            graphs = self._processes.device.type == "cuda" and alone
+            self.objective.compile(mode="reduce-overhead" if graphs else None, dynamic=False)
+
+    def _accumulate(self, batches: Sequence[Batch]) -> Terms:
+        # Engines average over ranks and micro-batches. Every image must count 1 / batch_size.
+        scale = self._processes.world * len(batches) / self._schedule.batch_size
+        sums: Terms = {}
+        for batch in batches:
+            self._accelerator.sync_gradients = last = batch is batches[-1]
+            with nullcontext() if last else self._without_all_reduce():
+                terms = self._module(batch.images, batch.labels, batch.positions, batch.weights)
+                for name, term in terms.items():
+                    sums[name] = sums.get(name, 0) + term.detach()
+                self._accelerator.backward(self._scaler.scale(scale * terms["loss"]))
+        return sums
+
+    def _without_all_reduce(self) -> AbstractContextManager[None]:
+        return self._accelerator.no_sync(self._module)  # type: ignore[no-any-return]
+
+    def _update(self) -> None:
+        if limit := self._schedule.stage.clip_norm:
+            self._scaler.unscale_(self._optimizer)
+            nn.utils.clip_grad_norm_(self._trained.values(), limit)
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+
+    def _idle_pass(self, batches: Sequence[Batch]) -> None:
+        buffers = {name: buffer.clone() for name, buffer in self.objective.named_buffers()}
+        self._accumulate([replace(batch, weights=0 * batch.weights) for batch in batches])
+        for name, buffer in self.objective.named_buffers():
+            buffer.detach().copy_(buffers[name])
+
+    def _restore_state(self, saved: Mapping[str, Any]) -> None:
+        if not saved:
+            return
+        current = self._optimizer.state_dict()
+        own = {key: saved[key] for key in current.keys() - {"state", "param_groups"} if key in saved}
+        state = dict(self._numbered(saved["state"])) | saved.get("shared", {})
+        self._optimizer.load_state_dict(current | own | {"state": state})
+        self._restore_group_numbers(saved)
+        if self._scaler.is_enabled() and saved.get("loss_scale"):
+            self._scaler.load_state_dict(saved["loss_scale"])
+
+    def _numbered(self, state: Mapping[str, dict[str, Any]]) -> Iterator[tuple[Any, Any]]:
+        for number, (name, parameter) in enumerate(self._trained.items()):
+            if name in state:
+                entries = dict(state[name])
+                for key, value in entries.items():
+                    # A fused step needs them laid out as the parameter is.
+                    if isinstance(value, Tensor) and value.shape == parameter.shape and value.ndim:
+                        entries[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+                yield number, entries
+
+    def _group_numbers(self) -> list[dict[str, Any]]:
+        """Some optimizers keep counters in their groups."""
+        return [
+            {key: value for key, value in group.items() if type(value) in (int, float, Tensor)}
+            for group in self._optimizer.param_groups
+        ]
+
+    def _restore_group_numbers(self, saved: Mapping[str, Any]) -> None:
+        for group, numbers in zip(self._optimizer.param_groups, saved.get("param_groups", ()), strict=False):
+            group.update(numbers)
 
 
-def _on_host(tensor: Tensor) -> Tensor:
+def on_host(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)

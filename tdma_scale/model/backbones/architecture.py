@@ -18,7 +18,7 @@ class Architecture:
 
     name: str  # a built-in net, a timm architecture, an open_clip model or a transformers class
     options: dict[str, Any] = field(default_factory=dict)  # the constructor's, as JSON
-    library: str = "built_in"  # or timm, open_clip, transformers
+    library: str = "built_in"  # or plugin, timm, open_clip, transformers
     image_size: int = 224
     pretrained_from: str | None = field(default=None, compare=False)  # for credit; never opened again
 

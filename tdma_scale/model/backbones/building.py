@@ -5,33 +5,20 @@ from an `Architecture`. They are imported on demand, since each library takes se
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from tdma_scale import register
 from tdma_scale.errors import UserError
 from tdma_scale.model.backbones.architecture import Architecture, InputStyle, Weights, refuse_factory_options
-from tdma_scale.model.backbones.small_nets import ConvNet, cifar_resnet18
 
-__all__ = [
-    "BUILT_IN",
-    "Architecture",
-    "InputStyle",
-    "create_backbone",
-    "feature_width",
-    "hidden_layers",
-    "rebuild_backbone",
-    "stored_weights",
-    "trial_pass",
-]
-
-BUILT_IN: dict[str, Callable[..., nn.Module]] = {"convnet": ConvNet, "resnet18_cifar": cifar_resnet18}
 LIBRARIES = ("timm", "open_clip", "transformers")
 
 
@@ -43,18 +30,14 @@ def create_backbone(
     with _explaining(f"Cannot build the backbone {name}", "Check model.backbone and model.options."):
         options = json.loads(json.dumps(options))  # as config.json will give them back
         refuse_factory_options(options)
-        if library != "built_in":
+        if library in LIBRARIES:
             backbone, architecture, style = _module_for(library).create(
                 model, pretrained, image_size, options
             )
-        elif pretrained:
-            raise UserError(
-                f"{name} has no pretrained weights. Choose a backbone that has some, such as "
-                "resnet18.a1_in1k, or train it with model.pretrained=false and a stage of `train: all`."
-            )
         else:
-            backbone = BUILT_IN[model](**options)
-            architecture, style = Architecture(model, options, library, image_size), InputStyle()
+            architecture = Architecture(model, options, library, image_size)
+            backbone = _registered(architecture, pretrained)
+            style = InputStyle(**getattr(backbone, "input_style", {}))
     _finish(backbone, architecture)
     return backbone, replace(architecture, pretrained_from=name if pretrained else None), style
 
@@ -65,8 +48,8 @@ def rebuild_backbone(architecture: Architecture, weights: Weights | None = None)
     with _explaining(f"Cannot build the stored backbone {architecture.name}", remedy):
         if architecture.library != "transformers":  # which keeps only the settings that it knows
             refuse_factory_options(architecture.options)
-        if architecture.library == "built_in":
-            backbone = BUILT_IN[architecture.name](**architecture.options)
+        if architecture.library in ("built_in", "plugin"):
+            backbone = _registered(architecture, pretrained=False)
             if weights is not None:
                 backbone.load_state_dict(weights)
         else:
@@ -110,8 +93,8 @@ def trial_pass(backbone: Any) -> Tensor:
 
 def _library_of(name: str) -> tuple[str, str]:
     prefix, colon, rest = name.partition(":")
-    if name in BUILT_IN:
-        return "built_in", name
+    if method := register.backbone.methods.get(name):
+        return "plugin" if method.source else "built_in", name
     if colon and prefix in LIBRARIES:
         return prefix, rest
     if prefix in ("hf-hub", "local-dir"):
@@ -122,6 +105,29 @@ def _library_of(name: str) -> tuple[str, str]:
     return "transformers" if "/" in name else "timm", name
 
 
+def _registered(architecture: Architecture, pretrained: bool) -> nn.Module:
+    name, method = architecture.name, register.backbone.methods.get(architecture.name)
+    if method is None:
+        raise UserError(
+            f"This model's backbone, {name}, is a plug-in. Name its file with --plugin or in the recipe's "
+            "`plugins`, or import it first."
+        )
+    if pretrained and not method.takes("pretrained"):
+        raise UserError(
+            f"{name} has no pretrained weights. Choose a backbone that has some, such as "
+            "resnet18.a1_in1k, or train it with model.pretrained=false and a stage of `train: all`."
+        )
+    method.check(architecture.options, "model.options")
+    backbone: Any = method.build(
+        architecture.options, image_size=architecture.image_size, pretrained=pretrained
+    )
+    if method.source:
+        backbone.plugin_source, backbone.input_side = method.source, architecture.image_size
+        with torch.no_grad():
+            backbone.num_features = trial_pass(backbone).shape[-1]
+    return cast(nn.Module, backbone)
+
+
 def _module_for(library: str) -> Any:
     if library not in LIBRARIES:
         raise ValueError(f"unknown library {library!r}")
@@ -129,7 +135,7 @@ def _module_for(library: str) -> Any:
 
 
 def _finish(backbone: Any, architecture: Architecture) -> None:
-    """Prove that the backbone runs, and make buffers of parameters that its output does not depend on.
+    """Prove that the backbone runs, and make buffers of parameters that it uses in neither mode.
 
     DDP stops at a trainable parameter that gets no gradient, such as DINOv2's mask token.
     """
@@ -145,11 +151,21 @@ def _finish(backbone: Any, architecture: Architecture) -> None:
     if features.grad_fn is None:  # under inference mode, where nothing will train
         return
     used = _leaves(features)
+    if not used.issuperset(backbone.parameters()):
+        used |= _used_in_training(backbone)
     for module in backbone.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             if parameter not in used:
                 delattr(module, name)
                 module.register_buffer(name, parameter.detach())
+
+
+def _used_in_training(backbone: Any) -> set[Tensor]:
+    """Called in training mode. It leaves the statistics and the random numbers as they were."""
+    side, buffers = backbone.input_side, {name: buffer.clone() for name, buffer in backbone.named_buffers()}
+    images = next(backbone.parameters()).new_zeros(2, 3, side, side)
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        return _leaves(torch.func.functional_call(backbone, buffers, images))
 
 
 def _leaves(output: Tensor) -> set[Tensor]:

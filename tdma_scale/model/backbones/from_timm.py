@@ -8,9 +8,9 @@ import timm
 from timm.models._hub import load_model_config_from_hf, load_model_config_from_path
 from torch import nn
 
+from tdma_scale import register
 from tdma_scale.errors import UserError
 from tdma_scale.model.backbones.architecture import FACTORY_OPTIONS, Architecture, InputStyle, Weights
-from tdma_scale.model.backbones.building import BUILT_IN
 
 
 def create(
@@ -51,7 +51,7 @@ def rebuild(architecture: Architecture, weights: Weights | None) -> nn.Module:
 def require_architecture(name: str) -> None:
     """Only a name in timm's registry will do: the other kinds make timm read files or download."""
     if not timm.is_model(name):
-        nearest = difflib.get_close_matches(name, [*BUILT_IN, *timm.list_models()])
+        nearest = difflib.get_close_matches(name, [*register.backbone.methods, *timm.list_models()])
         raise UserError(
             f"No backbone is named {name!r}. "
             + (f"Nearest: {', '.join(nearest)}. " if nearest else "")

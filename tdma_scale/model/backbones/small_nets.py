@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from tdma_scale import register
+
 
 def _convolution(inputs: int, outputs: int, *, pool: bool = False) -> nn.Sequential:
     # Pooling first leaves the norm and the activation a quarter of the pixels.
@@ -33,6 +35,7 @@ class ConvStage(nn.Module):
         return hidden
 
 
+@register.backbone("convnet")
 class ConvNet(nn.Module):
     """A plain net that trains in minutes on a CPU. The first `pools` stages halve the image."""
 
@@ -55,6 +58,7 @@ class ConvNet(nn.Module):
         return maps.mean((2, 3))
 
 
+@register.backbone("resnet18_cifar")
 def cifar_resnet18(**options: object) -> nn.Module:
     """ResNet-18 with a 3×3 stem and no pooling after it."""
     import timm

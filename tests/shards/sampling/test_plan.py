@@ -3,9 +3,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tdma_scale.data.sampler import Sampler
 from tdma_scale.shards.format.index import Index
-from tdma_scale.shards.sampling.plan import SAMPLERS, Placement, SamplePlan, class_probabilities, draw_epoch
+from tdma_scale.shards.sampling.plan import Placement, SamplePlan, draw_epoch
 
+SAMPLERS = ("instance", "class_balanced", "square_root", "progressive")
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
 
@@ -19,11 +21,11 @@ def steps(
     rows, batch, world=1, accumulation=1, nodes=1, window=None, start=0, state=None, sampler="instance"
 ):
     """Each step's {position: sample} over all ranks, and the plan's state."""
-    ranks = []
+    ranks, shares = [], Sampler(sampler, np.bincount(rows.label).tolist()).shares()
     for rank in range(world):
         place = Placement(rank, world, rank * nodes // world, nodes)
         options = {"batch_size": batch, "accumulation": accumulation, "placement": place, "state": state}
-        plan = SamplePlan(rows, sampler=sampler, seed=1, stage="s", epochs=2, **options)
+        plan = SamplePlan(rows, sampler=shares, seed=1, stage="s", epochs=2, **options)
         ranks.append(list(plan.rows(start, window)))
         assert {len(part.samples) for part in ranks[-1]} == {plan.micro_batch_size}
     found = [{} for _ in range(start, 2 * plan.steps_per_epoch)]
@@ -85,9 +87,9 @@ def test_streamed_epochs_stay_exact_when_the_nodes_change_midway(count, batch, b
     ],
 )
 def test_samplers_follow_their_definitions(sampler, wanted):
-    assert class_probabilities([900, 100, 0], sampler, 0.25) == pytest.approx(wanted)
+    assert Sampler(sampler, [900, 100, 0]).probabilities(0.25) == pytest.approx(wanted)
     labels = index([900, 100]).label
-    draws = draw_epoch(labels, sampler, 0.25, np.random.default_rng(0))
+    draws = draw_epoch(labels, Sampler(sampler, [900, 100, 0]).shares(), 0.25, np.random.default_rng(0))
     assert np.bincount(labels[draws]) == pytest.approx(1000 * np.array(wanted[:2]), abs=1)
     assert np.ptp(np.bincount(draws, minlength=1000)[labels == 1]) <= 1  # a class's images take turns
 

@@ -3,9 +3,14 @@ from pathlib import Path
 import pytest
 import torch
 
+from tdma_scale import register
 from tdma_scale.errors import UserError
+from tdma_scale.methods.augmentations.controls import POOL_SIZE
 from tdma_scale.text.bank import Bank
-from tdma_scale.text.controls import POOL_SIZE, select_deltas
+
+
+def select_deltas(bank, kind, seed):
+    return register.augmentation.find(kind, "augment").build({}, bank=bank, seed=seed)
 
 
 def make_bank(classes, variants):
@@ -56,5 +61,5 @@ def test_the_seed_alone_decides(kind):
 
 
 def test_an_unknown_kind_is_refused():
-    with pytest.raises(UserError, match="noise, direct or shuffled"):
+    with pytest.raises(UserError, match="Choose from: .*noise"):
         select_deltas(make_bank(2, 2), "random", 0)

@@ -3,8 +3,25 @@
 import torch
 from torch import nn
 
+from tdma_scale import register
 from tdma_scale.errors import UserError
+from tdma_scale.methods.stages.kind import StageKind
 from tdma_scale.model.backbones.building import trial_pass
+from tdma_scale.model.heads import TrainedHead
+
+
+@register.stage("lora")
+class LowRankAdaptation(StageKind):
+    trains_backbone = needs_trained_backbone = True
+
+    def __init__(self, lora_rank: int) -> None:
+        self.rank = lora_rank
+
+    def prepare(self, backbone: nn.Module, head: TrainedHead) -> None:
+        add_lora(backbone, self.rank)
+
+    def finish(self, backbone: nn.Module) -> None:
+        merge_lora(backbone)
 
 
 def add_lora(backbone: nn.Module, rank: int) -> None:

@@ -1,13 +1,9 @@
-"""A run's inputs: its dataset, the split it is scored on, and checksums that tell when they have changed."""
+"""The dataset that a recipe names, and the split that it is scored on."""
 
-import hashlib
 from pathlib import Path
 
-from tdma_scale.engine.stages.start import check_outside_start, outside_start
 from tdma_scale.errors import UserError
-from tdma_scale.model.folder import WEIGHTS_NAME
-from tdma_scale.recipe.schema import Data, Recipe
-from tdma_scale.runs.files import RunFiles
+from tdma_scale.recipe.schema import Data
 from tdma_scale.shards.dataset import Dataset, open_dataset
 from tdma_scale.shards.format.manifest import Manifest
 from tdma_scale.shards.sizes import parse_size
@@ -50,32 +46,3 @@ def choose_eval_split(data: Data, manifest: Manifest) -> str | None:
             "Name one of those, or `none`, or shard with --holdout."
         )
     return data.eval_split
-
-
-def dataset_checksums(manifest: Manifest, eval_split: str | None) -> dict[str, str]:
-    """Keyed by the words that name each input in a refusal."""
-
-    def digest(value: object) -> str:
-        return hashlib.sha256(repr(value).encode()).hexdigest()
-
-    def split_digest(name: str | None) -> str:
-        split = manifest.split(name) if name else None
-        return digest(split and (split.class_counts, [shard.sha256 for shard in split.shards]))
-
-    return {
-        "the dataset's list of classes": digest([(name.id, name.text) for name in manifest.classes]),
-        "the dataset's train split": split_digest("train"),
-        "the dataset's evaluation split": split_digest(eval_split),
-    }
-
-
-def checksums(recipe: Recipe, manifest: Manifest, eval_split: str | None) -> dict[str, str]:
-    found = dataset_checksums(manifest, eval_split)
-    for name in recipe.stages:
-        if (folder := outside_start(recipe, name)) and not RunFiles(recipe.output_folder).is_finished(name):
-            check_outside_start(recipe, name, folder, manifest.classes)
-            with (folder / WEIGHTS_NAME).open("rb") as weights:
-                found[f"the model at stages.{name}.start"] = hashlib.file_digest(
-                    weights, "sha256"
-                ).hexdigest()
-    return found

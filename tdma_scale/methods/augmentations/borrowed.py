@@ -7,24 +7,27 @@ variation of the common classes and, where features and text share a space, is p
 import torch
 from torch import Tensor
 
+from tdma_scale import register
+
 MOST_ELEMENTS = 2**28  # 1 GiB
 FEWEST_PAIRS, MOST_PAIRS = 4, 512
 
 
+@register.augmentation("borrowed")
 def borrowed_bank(
     features: Tensor,
     labels: Tensor,
-    counts: Tensor,
-    *,
+    class_counts: Tensor,
     strength: float,
-    text: Tensor | None,
-    pull: float,
+    text_directions: Tensor | None,
+    text_pull: float,
     seed: int,
 ) -> Tensor:
     """[classes, variants, width]: strength · (a common image − its class's mean) + pull · (text − own mean).
 
-    `counts` is each class's images, of which `features` may hold several views. `text` has unit rows.
+    `features` may hold several views of an image.
     """
+    counts, text, pull = class_counts, text_directions, text_pull
     classes, width = len(counts), features.shape[1]
     rows = torch.bincount(labels, minlength=classes)[:, None]
     means = features.new_zeros(classes, width).index_add_(0, labels, features) / rows.clamp_min(1)

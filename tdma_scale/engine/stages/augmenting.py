@@ -1,0 +1,50 @@
+"""Builds a stage's feature augmentation."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from tdma_scale.engine.stages.feeds import FeatureCache
+from tdma_scale.engine.stages.text import ClassTexts
+from tdma_scale.errors import UserError
+from tdma_scale.model.augment import TextAugment
+from tdma_scale.recipe.methods import StageMethods
+
+
+def build_augment(
+    methods: StageMethods,
+    texts: ClassTexts,
+    cache: FeatureCache | None,
+    *,
+    class_counts: Tensor,
+    feature_dim: int,
+    seed: int,
+    learned: Tensor | None,
+) -> nn.Module | None:
+    """A bank goes through the fused kernel. `learned` is the projection that an earlier stage left."""
+    method, stage, text = methods.augmentation, methods.stage, texts.settings
+    if method is None:
+        return None
+    offered: dict[str, Any] = {"draws": text.draws, "strength": stage.strength, "text_pull": stage.text_pull}
+    offered["bank"] = texts.bank() if methods.draws_from_text else None
+    offered["text_directions"] = texts.directions(feature_dim) if stage.text_pull else None
+    if cache and method.takes("features"):
+        # On the host, where sums have a fixed order and so are the same on every rank.
+        offered |= {"features": cache.features.cpu(), "labels": cache.labels}
+    made = method.build(
+        stage.augment_options, class_counts=class_counts, feature_dim=feature_dim, seed=seed, **offered
+    )
+    if isinstance(made, nn.Module):
+        return made
+    if not (isinstance(made, Tensor) and made.ndim == 3 and len(made) == len(class_counts)):
+        raise UserError(
+            f"The augmentation {method.name} must give a module, or a bank of [classes, variants, width]."
+        )
+    strength = 1.0 if method.takes("strength") else stage.strength
+    projection = "identity" if made.shape[2] == feature_dim else "learned"
+    if methods.draws_from_text:
+        projection, strength = text.projection, strength if text.sign == "paper" else -strength
+    augment = TextAugment(made, feature_dim, text.draws, projection=projection, strength=strength, seed=seed)  # type: ignore[arg-type]
+    if augment.projection is not None and learned is not None and learned.shape == augment.projection.shape:
+        augment.projection.data.copy_(learned)
+    return augment

@@ -1,0 +1,1 @@
+"""Hooks: work at the start or end of a step, an epoch or a stage."""

@@ -1,0 +1,1 @@
+"""Losses: logits and labels to one loss a row."""

@@ -1,0 +1,1 @@
+"""Samplers: how often each class is drawn."""

@@ -1,0 +1,1 @@
+"""Kinds of stage: what trains, what it needs and how it runs."""

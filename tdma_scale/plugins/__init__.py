@@ -1,0 +1,1 @@
+"""Methods by name, ours and the user's alike."""
