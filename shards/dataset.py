@@ -8,11 +8,12 @@ import numpy as np
 from tdma_scale.errors import DatasetError, UserError
 from tdma_scale.shards.format.index import Index, Origins, load_index, load_origins
 from tdma_scale.shards.format.manifest import MANIFEST_NAME, Manifest, StoredFile
-from tdma_scale.shards.read.cache import Cache
 from tdma_scale.shards.read.location import check_location, local_folder
 from tdma_scale.shards.read.reader import LocalStore, Reader
-from tdma_scale.shards.read.remote import Remote
-from tdma_scale.shards.read.remote_store import RemoteStore
+from tdma_scale.shards.read.remote.cache import Cache
+from tdma_scale.shards.read.remote.client import Remote
+from tdma_scale.shards.read.remote.store import RemoteStore
+from tdma_scale.shards.read.remote.waiting import Stop
 
 # More shards than this mix no better, and the first step waits for all of them.
 MAX_WINDOW = 32
@@ -35,9 +36,9 @@ class Dataset:
     def origins(self, split: str) -> Origins:
         return load_origins(self._store.checked_path(self.manifest.split(split).index))
 
-    def open_file(self, file: StoredFile) -> BinaryIO:
-        """The file as it is at the source, past any cache."""
-        return self._store.open(file)
+    def open_file(self, file: StoredFile, stop: Stop | None = None) -> BinaryIO:
+        """The file as it is at the source, past any cache. Setting `stop` ends a read in another thread."""
+        return self._store.open(file, stop or Stop())
 
     def read(self, split: str, sample: int) -> bytes:
         """One image file's bytes."""

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from tdma_scale.errors import DatasetError
 from tdma_scale.shards.format.index import Index
 from tdma_scale.shards.format.manifest import StoredFile
-from tdma_scale.shards.read.remote import damaged, wrong_size
+from tdma_scale.shards.read.failures import damaged, wrong_size
+from tdma_scale.shards.read.remote.waiting import Stop
 
 OPEN_SHARDS = 128  # Opening is slow on a cluster's file system, and a process may often hold only 1,024.
 
@@ -37,7 +38,7 @@ class Session(Protocol):
 
 
 class Reader:
-    """Reads one split, from any number of threads. Close it to end its downloads."""
+    """Reads one split, from any number of threads. Closing it ends its downloads and frees those threads."""
 
     def __init__(self, index: Index, shards: list[StoredFile], session: Session) -> None:
         self._index, self._shards, self._session = index, shards, session
@@ -101,7 +102,7 @@ class LocalStore:
     def __init__(self, root: Path) -> None:
         self._root = root
 
-    def open(self, file: StoredFile) -> BinaryIO:
+    def open(self, file: StoredFile, stop: Stop) -> BinaryIO:
         try:
             return (self._root / file.path).open("rb")
         except OSError as error:

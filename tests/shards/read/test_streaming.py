@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
@@ -14,8 +15,8 @@ from tdma_scale.shards.dataset import open_dataset
 from tdma_scale.shards.sampling.plan import Placement
 from tdma_scale.shards.write.sharding import shard_dataset
 from tests.images import class_folders
-from tests.runs import BIN, Runs, finish, free_port, start, torchrun
-from tests.servers import serving
+from tests.runs import BIN, Runs, finish, start, torchrun
+from tests.servers import point_clients_at, s3_serving, serving
 
 COUNTS = {"ant": 150, "bee": 100, "cat": 41, "dog": 12}
 IMAGES = sum(COUNTS.values())
@@ -53,7 +54,7 @@ def test_a_faulty_server_gives_the_local_runs_weights_and_credentials_stay_out(
     local, tmp_path, capfd, ranges
 ):
     name = f"http{ranges}"
-    with serving(local.dataset, faults=0.12, ranges=ranges) as server:
+    with serving(local.dataset, faults=0.3, ranges=ranges) as server:
         root = server.url.replace("//", "//ann:hunter2@") + "?token=sesame"
         data = {"root": root, "cache_dir": str(tmp_path)}
         local.train(name, {"data": data, "report": ranges, "tracking": "tensorboard"})
@@ -76,29 +77,25 @@ def test_the_first_batch_of_small_images_asks_the_server_for_no_others(digits, t
 
 
 def test_s3_gives_the_local_runs_weights(local, tmp_path, monkeypatch):
-    import s3fs
-    from moto.server import ThreadedMotoServer
-
-    port = free_port()
-    settings = {
-        "ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        "ACCESS_KEY_ID": "test",
-        "SECRET_ACCESS_KEY": "test",
-    }
-    for key, value in (settings | {"EC2_METADATA_DISABLED": "true", "DEFAULT_REGION": "us-east-1"}).items():
-        monkeypatch.setenv(f"AWS_{key}", value)
-    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
-    server.start()
-    try:
-        store = s3fs.S3FileSystem()
-        store.mkdir("bucket")
-        store.put(str(local.dataset), "bucket/dataset", recursive=True)
-        local.train("s3", {"data": {"root": "s3://bucket/dataset", "cache_dir": str(tmp_path / "whole")}})
-        small = open_dataset("s3://bucket/dataset", cache_dir=tmp_path / "small", cache_size=700_000)
+    with s3_serving(local.dataset, monkeypatch):
+        local.train("s3", {"data": {"root": "s3://bucket/private", "cache_dir": str(tmp_path / "whole")}})
+        small = open_dataset("s3://bucket/private", cache_dir=tmp_path / "small", cache_size=700_000)
         assert [sorted(epoch) for epoch in by_epoch(stream(small))] == [list(range(IMAGES))] * 2
-    finally:
-        server.stop()
     local.assert_same_weights("local", "s3")
+
+
+def test_ranks_on_the_hub_ask_for_each_shard_once_in_an_epoch(local, tmp_path, monkeypatch):
+    def epoch(rank):
+        dataset = open_dataset("hf://datasets/ann/birds", cache_dir=tmp_path)
+        return by_epoch(stream(dataset, Placement(rank, 3), epochs=1))[0]
+
+    with serving(local.dataset) as server, ThreadPoolExecutor(3) as ranks:
+        point_clients_at(server, monkeypatch)
+        seen = [sample for samples in ranks.map(epoch, range(3)) for sample in samples]
+    assert sorted(seen) == list(range(IMAGES))
+    shards = open_dataset(local.dataset).manifest.split("train").shards
+    assert len(shards) > 20
+    assert len(server.asked_of_hub) == 3 + 1 + len(shards)  # a manifest each, and one index
 
 
 def test_with_a_small_cache_each_node_fetches_its_share_and_the_epoch_is_exact(local, tmp_path):
@@ -110,7 +107,7 @@ def test_with_a_small_cache_each_node_fetches_its_share_and_the_epoch_is_exact(l
             dataset = open_dataset(server.url, cache_dir=tmp_path / str(node), cache_size=cache_size)
             epochs.append(by_epoch(stream(dataset, Placement(node, 2, node, 2))))
         assert sum(server.sent.values()) / 2 < 0.7 * total
-        assert sum(file.stat().st_size for file in (tmp_path / str(node)).glob("*.cached")) <= cache_size
+        assert sum(file.stat().st_size for file in (tmp_path / str(node)).rglob("*.cached")) <= cache_size
     for ours, theirs in zip(*epochs, strict=True):
         assert sorted(ours + theirs) == list(range(IMAGES))
     shards = dataset.index("train").shard[epochs[0][0]]
@@ -133,7 +130,7 @@ def test_training_starts_before_any_shard_has_arrived(local, tmp_path):
         server.whole_shards_allowed.clear()
         with closing(stream(open_dataset(server.url, cache_dir=tmp_path)).batches()) as batches:
             assert next(batches).images.shape == (20, 3, 8, 8)
-            assert len(list(tmp_path.glob("*.cached"))) == 1  # the index
+            assert len(list(tmp_path.rglob("*.cached"))) == 1  # the index
             server.whole_shards_allowed.set()
 
 

@@ -2,16 +2,17 @@
 
 Files are named by their checksum. A process *claims* the files that it is about to read, and room is made
 from the others, least recently wanted first. Claims and downloads hold file locks, so they end with their
-process however it dies.
+process however it dies. The cache deletes only inside a folder that it made.
 """
 
+import errno
 import fcntl
 import os
 import re
 import secrets
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from pathlib import Path
 from typing import BinaryIO
@@ -21,6 +22,7 @@ from tdma_scale.shards.format.manifest import StoredFile
 
 # Fixed, and not a share of the free space: every node must come to the same plan.
 DEFAULT_SIZE = 50 * 10**9
+FOLDER_NAME, MARK_NAME = "tdma_scale-cache", "made-by-tdma-scale"
 _OURS = re.compile(r"[0-9a-f]{64}\.(cached|arriving)")
 
 
@@ -33,8 +35,13 @@ class Status(Enum):
 class Cache:
     def __init__(self, folder: str | Path | None, size: int | None) -> None:
         self.size = DEFAULT_SIZE if size is None else size
-        self.folder = _private_folder() if folder is None else Path(folder).expanduser().absolute()
-        self.folder.mkdir(parents=True, exist_ok=True)
+        if folder is None:
+            # On a cluster the temporary folder is on the node's own disk, and home is not.
+            self.folder = Path(tempfile.gettempdir(), f"tdma_scale-{os.getuid()}")
+        else:
+            self.folder = Path(folder).expanduser().absolute() / FOLDER_NAME
+        with self.writing():
+            (_make_private if folder is None else _make_marked)(self.folder)
 
     def path(self, file: StoredFile) -> Path:
         name = f"{file.sha256}.cached"
@@ -55,7 +62,11 @@ class Cache:
             if not self._make_room(file.bytes, despite_claims):
                 return Status.NO_ROOM
             stream = _hold(arriving)
-            stream.truncate(file.bytes)  # so that others count it in full
+            try:
+                stream.truncate(file.bytes)  # so that others count it in full
+            except OSError:
+                stream.close()
+                raise
             return Download(self, stream, path)
 
     def discard(self, file: StoredFile) -> None:
@@ -63,8 +74,19 @@ class Cache:
             self.path(file).unlink(missing_ok=True)
 
     @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            raise UserError(
+                f"Cannot write to the cache in {self.folder} ({error.strerror}). "
+                f"{'Make room, lower cache_size, or choose' if full else 'Choose'} another cache_dir."
+            ) from None
+
+    @contextmanager
     def locked(self) -> Iterator[None]:
-        with (self.folder / "cache.lock").open("ab") as lock:
+        with self.writing(), (self.folder / "cache.lock").open("ab") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             try:
                 yield
@@ -131,7 +153,8 @@ class Claim:
 
     def close(self) -> None:
         # The collector may call this while its thread holds the cache's lock, so others remove the file.
-        self._stream.close()
+        with suppress(OSError):  # `set` has reported a full disk
+            self._stream.close()
 
 
 def _hold(path: Path) -> BinaryIO:
@@ -153,10 +176,15 @@ def _held(path: Path) -> bool:
     return False
 
 
-def _private_folder() -> Path:
-    """The default, in the temporary folder: on a cluster that is the node's own disk, and home is not."""
-    folder = Path(tempfile.gettempdir(), f"tdma_scale-{os.getuid()}")
+def _make_private(folder: Path) -> None:
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid():
         raise UserError(f"{folder} belongs to another user. Choose a cache folder with cache_dir.")
-    return folder
+
+
+def _make_marked(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    # The mark is the first file written, so a rank that finds another's files then finds the mark too.
+    if any(folder.iterdir()) and not (folder / MARK_NAME).exists():
+        raise UserError(f"{folder} holds files that tdma-scale did not write. Choose another cache_dir.")
+    (folder / MARK_NAME).touch()

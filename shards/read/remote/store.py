@@ -1,6 +1,7 @@
 """Reads a remote dataset through the node's cache, and downloads ahead of the reader."""
 
 import hashlib
+import os
 import threading
 import weakref
 import zlib
@@ -13,72 +14,79 @@ from typing import BinaryIO
 
 from tdma_scale.errors import UserError
 from tdma_scale.shards.format.manifest import StoredFile
-from tdma_scale.shards.read.cache import Cache, Claim, Download, Status
+from tdma_scale.shards.read.failures import damaged
 from tdma_scale.shards.read.reader import OpenShard, Record, altered, matches
-from tdma_scale.shards.read.remote import Remote, damaged
+from tdma_scale.shards.read.remote.cache import Cache, Claim, Download, Status
+from tdma_scale.shards.read.remote.client import Remote
+from tdma_scale.shards.read.remote.waiting import Stop
 
 DOWNLOADS = 3  # at a time, for each reader
 RANGE_REQUESTS = 32
 CHECKSUM_TRIES = 3  # a fault that comes back this often is in the file, not the transfer
 POLL_SECONDS = 0.02
+# What all ranks together may ask by range of a server that limits requests, as the hub does.
+LIMITED_RANGES = 64
 
 
 class RemoteStore:
     def __init__(self, remote: Remote, cache: Cache, indexes: Sequence[StoredFile]) -> None:
         self.remote, self.cache = remote, cache
+        self._ranges_left = LIMITED_RANGES // int(os.environ.get("WORLD_SIZE") or 1)
         # Indexes are memory-mapped, so evicting one would free nothing.
         claim = Claim(cache)
         claim.set(indexes)
         weakref.finalize(self, claim.close)
 
-    def open(self, file: StoredFile) -> BinaryIO:
-        return self.remote.open(file)
+    def open(self, file: StoredFile, stop: Stop) -> BinaryIO:
+        return self.remote.open(file, stop)
 
     def checked_path(self, file: StoredFile) -> Path:
         with suppress(FileNotFoundError):
             if not matches(self.cache.path(file), file):
                 self.cache.discard(file)
-        self.fetch(file, threading.Event(), despite_claims=True)
+        self.fetch(file, Stop(), despite_claims=True)
         return self.cache.path(file)
 
     def session(self) -> "RemoteSession":
         return RemoteSession(self)
 
-    def fetch(self, file: StoredFile, stop: threading.Event, *, despite_claims: bool) -> bool:
+    def allows_ranges(self, count: int, coming: bool) -> bool:
+        """Whether to spend `count` requests on parts of a shard, which may be `coming` whole anyway."""
+        if self.remote.folder.limits_requests:
+            if coming or count > self._ranges_left:
+                return False
+            self._ranges_left -= count
+        return self.remote.folder.serves_ranges
+
+    def fetch(self, file: StoredFile, stop: Stop, *, despite_claims: bool) -> bool:
         """See that the file is in the cache, whoever downloads it. False if there is no room."""
         if file.bytes > self.cache.size:
             raise UserError(
                 f"{self.remote.where(file.path)} has {file.bytes:,} bytes, more than the cache's "
                 f"{self.cache.size:,}. Raise cache_size."
             )
-        while not stop.is_set():
+        while True:
+            stop.check()
             outcome = self.cache.reserve(file, despite_claims=despite_claims)
             if isinstance(outcome, Download):
                 self.download(file, outcome, stop)
                 return True
             if outcome is Status.PRESENT or (outcome is Status.NO_ROOM and not despite_claims):
                 return outcome is Status.PRESENT
-            stop.wait(POLL_SECONDS)
-        raise CancelledError
+            stop.sleep(POLL_SECONDS)
 
-    def download(self, file: StoredFile, target: Download, stop: threading.Event) -> None:
-        where = self.remote.where(file.path)
-        try:
-            with closing(target):
-                for _ in range(CHECKSUM_TRIES):
-                    digest = hashlib.sha256()
-                    target.stream.seek(0)
-                    for chunk in self.remote.chunks(file, stop):
+    def download(self, file: StoredFile, target: Download, stop: Stop) -> None:
+        with self.cache.writing(), closing(target):
+            for _ in range(CHECKSUM_TRIES):
+                digest = hashlib.sha256()
+                target.stream.seek(0)
+                with closing(self.remote.chunks(file, stop)) as chunks:
+                    for chunk in chunks:
                         digest.update(chunk)
                         target.stream.write(chunk)
-                    if digest.hexdigest() == file.sha256:
-                        return target.keep()
-        except OSError as error:
-            raise UserError(
-                f"Cannot store {where} in {self.cache.folder} ({error.strerror}). "
-                "Lower cache_size, or choose another cache_dir."
-            ) from None
-        raise damaged(where, "altered: its checksum is not the manifest's")
+                if digest.hexdigest() == file.sha256:
+                    return target.keep()
+        raise damaged(self.remote.where(file.path), "altered: its checksum is not the manifest's")
 
 
 class RemoteSession:
@@ -86,12 +94,13 @@ class RemoteSession:
 
     def __init__(self, store: RemoteStore) -> None:
         self._store, self._remote, self._cache = store, store.remote, store.cache
-        self._stop = threading.Event()
+        self._stop = Stop()
         self._requests = ThreadPoolExecutor(RANGE_REQUESTS, "tdma-range")
         self._claim: Claim | None = None
         self._downloaders: list[threading.Thread] = []
         self._changed = threading.Condition()
         self._queue: deque[StoredFile] = deque()
+        self._coming: frozenset[StoredFile] = frozenset()
         self._failure: Exception | None = None
 
     def prefetch(self, files: Sequence[StoredFile]) -> None:
@@ -103,12 +112,17 @@ class RemoteSession:
                 thread.start()
         with self._changed:
             self._claim.set(files)
-            self._queue = deque(files)
+            self._queue, self._coming = deque(files), frozenset(files)
             self._changed.notify_all()
 
     def read(self, wanted: dict[StoredFile, list[Record]], awaited: Collection[StoredFile]) -> list[bytes]:
-        if self._failure is not None:
-            raise self._failure
+        try:
+            self._stop.check()
+            return self._read(wanted, awaited)
+        except CancelledError as stopped:
+            raise self._failure or stopped from None
+
+    def _read(self, wanted: dict[StoredFile, list[Record]], awaited: Collection[StoredFile]) -> list[bytes]:
         found, requests = {}, {}
         for file, records in wanted.items():
             images = self._read_cached(file, records, file in awaited)
@@ -128,19 +142,21 @@ class RemoteSession:
             self._changed.notify_all()
         self._requests.shutdown(wait=False)
         for thread in self._downloaders:
-            thread.join(timeout=1)  # One that is stuck in a request ends when that does.
+            thread.join(timeout=0.5)  # It removes what it has half downloaded, unless the disk is stuck.
         if self._claim is not None:
             self._claim.close()
 
     def _read_cached(self, file: StoredFile, records: list[Record], wait: bool) -> list[bytes] | None:
-        needed = not self._remote.serves_ranges
         faults = 0
         while True:
             try:
                 return OpenShard(self._cache.path(file), file).read(records)
             except FileNotFoundError:
-                if not ((wait or needed) and self._store.fetch(file, self._stop, despite_claims=needed)):
+                if wait and self._store.fetch(file, self._stop, despite_claims=False):
+                    continue
+                if self._store.allows_ranges(len(_runs(records)), file in self._coming):
                     return None
+                self._store.fetch(file, self._stop, despite_claims=True)
             except UserError:
                 # The copy was whole when it arrived, so the local disk is the first suspect.
                 self._cache.discard(file)
@@ -165,6 +181,7 @@ class RemoteSession:
             pass
         except Exception as error:
             self._failure = error
+            self._stop.set()  # so that no reader waits out the same failure again
 
     def _next_download(self) -> tuple[StoredFile, Download] | None:
         """Room goes to files in the order of need, so a late one never shuts out an early one."""

@@ -1,0 +1,1 @@
+"""A dataset behind a URL: requests, retries and the node's cache."""
