@@ -119,8 +119,10 @@ class RemoteSession:
         try:
             self._stop.check()
             return self._read(wanted, awaited)
-        except CancelledError as stopped:
-            raise self._failure or stopped from None
+        except Exception:
+            if self._stop.is_set():  # Whatever went wrong followed from that.
+                raise self._failure or CancelledError() from None
+            raise
 
     def _read(self, wanted: dict[StoredFile, list[Record]], awaited: Collection[StoredFile]) -> list[bytes]:
         found, requests = {}, {}
@@ -133,7 +135,7 @@ class RemoteSession:
             else:
                 found[file] = images
         for file, replies in requests.items():
-            found[file] = [image for reply in replies for image in reply.result()]
+            found[file] = [image for reply in replies for image in self._stop.result(reply)]
         return [image for file in wanted for image in found[file]]
 
     def close(self) -> None:

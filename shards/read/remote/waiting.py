@@ -5,6 +5,7 @@ so a signal reaches the main thread and a `Stop` reaches any other.
 """
 
 import asyncio
+import math
 import os
 import threading
 import time
@@ -36,6 +37,18 @@ class Stop(threading.Event):
             self.wait(min(left, NAP_SECONDS))
             self.check()
 
+    def result[T](self, future: Future[T], deadline: float = math.inf) -> T:
+        """Python can miss a signal that comes just as a wait begins, so no wait is longer than a nap."""
+        try:
+            while time.monotonic() < deadline:
+                finished, _ = wait([future], NAP_SECONDS)
+                self.check()
+                if finished:
+                    return future.result()
+            raise TimeoutError
+        finally:
+            future.cancel()
+
 
 class Watch:
     """The patience for one try. It runs out after `seconds` without progress."""
@@ -50,15 +63,7 @@ class Watch:
     def result[T](self, future: Future[T]) -> T:
         if self._bytes >= PROGRESS_BYTES:
             self._deadline, self._bytes = time.monotonic() + self._seconds, 0
-        try:
-            while time.monotonic() < self._deadline:
-                finished, _ = wait([future], NAP_SECONDS)
-                self._stop.check()
-                if finished:
-                    return future.result()
-            raise TimeoutError
-        finally:
-            future.cancel()
+        return self._stop.result(future, self._deadline)
 
     def call[T](self, function: Callable[..., T], *arguments: Any, **options: Any) -> T:
         return self.result(_DAEMONS.submit(function, *arguments, **options))

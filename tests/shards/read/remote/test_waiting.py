@@ -59,12 +59,14 @@ def test_closing_a_reader_frees_its_threads_and_leaves_no_half_file(digits, tmp_
 
 
 NEVER_CLOSED = """
-import sys, numpy
+import sys, time, numpy
 from concurrent.futures import ThreadPoolExecutor
 from tdma_scale.shards.dataset import open_dataset
 reader = open_dataset(sys.argv[1]).reader("train")
 reader.prefetch((0,))
-ThreadPoolExecutor(1).submit(reader.read, numpy.arange(0, 400, 2)).result()
+ThreadPoolExecutor(1).submit(reader.read, numpy.arange(0, 400, 2))
+while True:
+    time.sleep(0.05)
 """
 
 
@@ -87,6 +89,7 @@ def test_a_signal_ends_the_process(digits, tmp_path, monkeypatch, command, servi
         )
         try:
             assert server.stalling.wait(60)
+            time.sleep(0.3)  # until every thread is waiting
             process.send_signal(stop)
             assert process.wait(10) in (-stop, 128 + stop)
         finally:
