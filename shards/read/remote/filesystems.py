@@ -64,12 +64,12 @@ def _opener(url: str, options: dict[str, Any]) -> Callable[[Watch], tuple[Any, s
     scheme, root = split_url(url).scheme, url.partition("://")[2]
     ours = {"loop": event_loop(), "skip_instance_cache": True, "use_listings_cache": False} | options
     if scheme in ("s3", "s3a"):
-        from s3fs import S3FileSystem
+        from s3fs import S3FileSystem  # type: ignore[import-untyped]
 
         return lambda watch: (_open_s3(S3FileSystem, root, ours, watch), root)
     if scheme in ("gs", "gcs"):
         # The class that fsspec would choose first asks about the bucket over gRPC.
-        from gcsfs.core import GCSFileSystem
+        from gcsfs.core import GCSFileSystem  # type: ignore[import-untyped]
 
         logging.getLogger("gcsfs").addHandler(_QUIET)  # or it prints a traceback for each refusal
         ours["session_kwargs"] = {"trust_env": True} | options.get("session_kwargs", {})

@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
-from huggingface_hub import constants, is_offline_mode, parse_hf_uri
-from huggingface_hub.utils import get_token_to_send
+from huggingface_hub import constants, get_token, is_offline_mode, parse_hf_uri
 
 from tdma_scale.shards.read.failures import Failure
 from tdma_scale.shards.read.remote.waiting import Watch
@@ -35,11 +34,12 @@ class HubFolder(WebFolder):
         revision = "" if place.is_bucket else f"{quote(place.revision or 'main', safe='')}/"
         path = f"{kind}{place.id}/resolve/{revision}{quote(place.path_in_repo)}"
         super().__init__(f"{endpoint.rstrip('/')}/{path}", {})
-        self._token = options.get("token")
+        self._token = options.get("token", not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN)
         self.limits_requests = True
 
     def _own_headers(self, watch: Watch) -> dict[str, str]:
-        token = watch.call(get_token_to_send, self._token)  # One about to expire is renewed over the network.
+        # The user's token is asked for each time: one about to expire is renewed, over the network.
+        token = watch.call(get_token) if self._token in (True, None) else self._token
         return self._headers | ({"Authorization": f"Bearer {token}"} if token else {})
 
     def _refusal(self, status: int, headers: Mapping[str, str]) -> Failure:

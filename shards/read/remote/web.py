@@ -101,8 +101,8 @@ async def _request(url: URL, headers: dict[str, str], options: dict[str, Any]) -
         remedy = "If your organisation signs its own, name its certificate in SSL_CERT_FILE."
         raise Failure("the server's certificate is not trusted", remedy) from None
     except aiohttp.ClientHttpProxyError as error:
-        remedy = _CHECK_PROXY if error.status < 500 else None
-        raise Failure(f"the proxy refused: HTTP {error.status}", remedy) from None
+        cause = f"the proxy refused: HTTP {error.status}"
+        raise Failure(cause, _CHECK_PROXY if error.status < 500 else None) from None
     except aiohttp.ClientResponseError:
         raise Failure("the reply is not HTTP") from None
     except aiohttp.ClientConnectorError:
