@@ -1,10 +1,12 @@
-"""Training batches, as normalised floats, against WebDataset, timm, LitData and torchvision's CIFAR.
+"""Training batches, as normalised floats, against TorchCodec, WebDataset, timm and LitData.
 
-Every contender has all the cores, and makes one pass before the clock starts.
+Every contender has all the cores, and makes one pass before the clock starts. The peers' workers outlive a
+pass, so their start and their imports are not timed.
 """
 
 import argparse
 import io
+import multiprocessing
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -16,21 +18,22 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 from torchvision import datasets
 from torchvision.transforms import (
     Compose,
     Normalize,
-    RandomCrop,
     RandomHorizontalFlip,
     RandomResizedCrop,
     ToTensor,
+    v2,
 )
 
 from benchmarks import inputs
 from benchmarks.harness import OURS, Row, arguments, report, side_by_side
 from tdma_scale import make_loader
-from tdma_scale.data.transforms import IMAGENET_MEAN, IMAGENET_STD, ImageAugment
+from tdma_scale.data.transforms import IMAGENET_MEAN, IMAGENET_STD
+from tdma_scale.shards.dataset import open_dataset
 from tdma_scale.shards.workers import usable_cores
 
 FINISH = [RandomHorizontalFlip(), ToTensor(), Normalize(IMAGENET_MEAN, IMAGENET_STD)]
@@ -57,6 +60,39 @@ def timm_loader(images: Path, batch_size: int, device: torch.device, workers: in
     options = {"is_training": True, "color_jitter": None, "num_workers": workers, "device": device}
     loader: Iterable[Any] = create_loader(create_dataset("", str(images)), 224, batch_size, **options)
     return loader
+
+
+class Jpegs(Dataset[tuple[torch.Tensor, int]]):
+    """TorchCodec's decoder, and transforms on uint8 tensors."""
+
+    def __init__(self, images: Path) -> None:
+        self._samples = datasets.ImageFolder(images).samples
+        self._view = v2.Compose([v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()])
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, number: int) -> tuple[torch.Tensor, int]:
+        from torchcodec.decoders import decode_jpeg
+
+        path, label = self._samples[number]
+        return self._view(decode_jpeg(path)), label
+
+
+class Normalized:
+    """Normalises whole batches as they arrive, so that the workers send bytes and not floats."""
+
+    def __init__(self, loader: Iterable[Any]) -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        mean, std = (255 * torch.tensor(values).view(3, 1, 1) for values in (IMAGENET_MEAN, IMAGENET_STD))
+        for images, labels in self._loader:
+            yield images.float().sub_(mean).div_(std), labels
+
+
+def torchcodec_loader(images: Path, batch_size: int) -> Iterable[Any]:
+    return Normalized(torch_loader(Jpegs(images), batch_size, shuffle=True))
 
 
 def _litdata_record(file: Path) -> dict[str, Any]:
@@ -92,9 +128,18 @@ def cifar_in_memory(images: Path, transform: Callable[..., Any]) -> Any:
     return cifar
 
 
-def epochs(work: str, loaders: dict[str, Iterable[Any]], images: int, quick: bool, calls: int = 1) -> Row:
+def stored_files(dataset: Path) -> Path:
+    """A dataset's images as they are in its shards, as files in class folders."""
+    opened, root = open_dataset(dataset), dataset.with_name("stored")
+    for number, label in enumerate(opened.index("train").label.tolist()):
+        (root / str(label)).mkdir(parents=True, exist_ok=True)
+        (root / str(label) / f"{number}.jpg").write_bytes(opened.read("train", number))
+    return root
+
+
+def epochs(work: str, loaders: dict[str, Iterable[Any]], images: int, quick: bool) -> Row:
     passes = {name: partial(deque, loader, 0) for name, loader in loaders.items()}
-    row = Row(work, side_by_side(passes, repeats=1 if quick else 3, warmup=not quick, calls=calls))
+    row = Row(work, side_by_side(passes, repeats=1 if quick else 3, warmup=not quick))
     row.notes["images a second, ours"] = images / row.median(OURS)
     return row
 
@@ -106,6 +151,7 @@ def rows(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     small = inputs.dataset_of(files, counts, scratch / "small", short_side=256)
     loaders = {
         OURS: make_loader(original, batch_size=batch_size, workers=WORKERS),
+        "TorchCodec + torchvision": torchcodec_loader(original.with_name("images"), batch_size),
         "WebDataset + torchvision": webdataset_loader(original, batch_size),
         "timm": timm_loader(original.with_name("images"), batch_size, cpu),
     }
@@ -114,24 +160,15 @@ def rows(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     yield epochs("ImageNet JPEGs, original files", loaders, sum(counts), options.quick)
     loaders = {
         OURS: make_loader(small, batch_size=batch_size, workers=WORKERS),
-        "WebDataset, original files": loaders["WebDataset + torchvision"],
+        "TorchCodec, the same files": torchcodec_loader(stored_files(small), batch_size),
         "WebDataset, the same shards": webdataset_loader(small, batch_size),
     }
     yield epochs("ImageNet JPEGs, --short-side 256", loaders, sum(counts), options.quick)
 
-    counts = counts if options.quick else inputs.CIFAR_100_LT
-    tiny = inputs.dataset_of(inputs.thumbnails(options.data, scratch), counts, scratch / "tiny")
-    cifar = cifar_in_memory(tiny.with_name("images"), Compose([RandomCrop(32, 4), *FINISH]))
-    loaders = {
-        OURS: make_loader(
-            tiny, batch_size=128, image_size=32, workers=WORKERS, augment=ImageAugment("padded")
-        ),
-        "torchvision's CIFAR": torch_loader(cifar, 128, shuffle=True),
-    }
-    yield epochs("32-pixel images, padded crop and flip", loaders, sum(counts), options.quick, calls=5)
-
 
 if __name__ == "__main__":
     chosen = arguments(__doc__).parse_args()
+    # The peers' workers then share one import, as they would if they were forked.
+    multiprocessing.set_forkserver_preload(["benchmarks.loading", "timm.data", "torchcodec", "webdataset"])
     with tempfile.TemporaryDirectory() as temporary:
         report(rows(chosen, Path(temporary)), chosen)
