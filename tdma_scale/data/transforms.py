@@ -5,9 +5,9 @@ from functools import lru_cache
 
 import torch
 
-from tdma_scale.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing, model_pixels, require
+from tdma_scale.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing, require
 
-__all__ = ["IMAGENET_MEAN", "IMAGENET_STD", "ImageAugment", "Preprocessing", "eval_pixels", "normalize"]
+__all__ = ["IMAGENET_MEAN", "IMAGENET_STD", "ImageAugment", "Preprocessing", "normalize"]
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,6 @@ class ImageAugment:
     def varies(self) -> bool:
         changes = self.flip, self.rotation, self.trivial_augment, self.color_jitter, self.cutout
         return self.crop != "none" or any(changes)
-
-
-def eval_pixels(data: bytes, preprocessing: Preprocessing) -> torch.Tensor:
-    """An image file as evaluation sees it: uint8, [3, size, size]."""
-    return torch.from_numpy(model_pixels(data, preprocessing)).permute(2, 0, 1)
 
 
 def normalize(pixels: torch.Tensor, preprocessing: Preprocessing) -> torch.Tensor:

@@ -11,6 +11,7 @@ from tdma_scale.data.preprocessing import FITS, Preprocessing, model_pixels
 from tdma_scale.errors import UserError
 from tests.data.cases import noise
 from tests.images import encoded, ordinary_files, picture
+from tests.manual import blocks, run_examples
 
 SIZES = [(300, 100), (67, 200), (50, 50), (9, 14), (33, 32)]
 
@@ -84,6 +85,11 @@ def test_a_stored_preprocessing_is_checked_and_comes_back_equal():
     assert {Preprocessing(8, [0, 0, 0], window=[0, 1023])} == {Preprocessing(8, (0, 0, 0), window=(0, 1023))}
     with pytest.raises(UserError, match="crop, squash or pad, not 'stretch'"):
         Preprocessing(8, fit="stretch")
+
+
+def test_the_manuals_example(tmp_path):
+    (tmp_path / "fits.py").write_text(blocks("images.md", "python")[0])
+    run_examples("images.md", tmp_path, numbers=True)
 
 
 def test_it_needs_no_torch():

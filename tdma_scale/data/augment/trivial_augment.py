@@ -11,25 +11,12 @@ from torch import Tensor
 from tdma_scale.data.augment.pixel_ops import send, warp
 
 _WARPS = ("ShearY", "ShearX", "TranslateY", "TranslateX", "Rotate")
-_COLOURS = (
-    "Brightness",
-    "Color",
-    "Contrast",
-    "Sharpness",
-    "Posterize",
-    "Solarize",
-    "AutoContrast",
-    "Equalize",
-)
+_BLENDS = ("Brightness", "Color", "Contrast", "Sharpness")
+_COLOURS = (*_BLENDS, "Posterize", "Solarize", "AutoContrast", "Equalize")
 OPERATIONS = (*_WARPS, *_COLOURS, "Identity")
 MAGNITUDES = 31
-_SHEAR, _SHIFT, _DEGREES, _BLEND, _LOST_BITS = (
-    0.99,
-    32,
-    135,
-    0.99,
-    6,
-)  # the most of each; a shift is in pixels
+# The greatest magnitudes. A shift is in pixels, whatever the image's size.
+_SHEAR, _SHIFT, _DEGREES, _BLEND, _LOST_BITS = 0.99, 32, 135, 0.99, 6
 
 
 def trivial_augment(pixels: Tensor, operations: NDArray[np.int64], levels: NDArray[np.float64]) -> Tensor:
