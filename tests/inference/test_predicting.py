@@ -13,7 +13,8 @@ import torch
 from PIL import Image
 
 from tdma_scale import load_model
-from tdma_scale.data.transforms import eval_pixels, normalize
+from tdma_scale.data.preprocessing import model_pixels
+from tdma_scale.data.transforms import normalize
 from tdma_scale.errors import UserError
 from tdma_scale.inference import guard
 from tdma_scale.model.folder import load_config, save_model
@@ -63,9 +64,10 @@ def test_an_image_gets_the_same_answer_everywhere(case, pictures, tmp_path, cach
     assert np.array_equal(again.confidence, scored.confidence)
 
     settings = model.config.preprocessing
-    images = normalize(
-        torch.stack([eval_pixels(Path(file).read_bytes(), settings) for file in files]), settings
+    pixels = torch.stack(
+        [torch.from_numpy(model_pixels(Path(file).read_bytes(), settings)) for file in files]
     )
+    images = normalize(pixels.permute(0, 3, 1, 2), settings)
     exact = load_model(folder)(images).softmax(1).amax(1).tolist()
     in_fp32 = predicted(capsys, folder, *files, "--precision", "fp32")
     assert [row["scores"][0] for row in in_fp32] == pytest.approx(exact, abs=1e-4)

@@ -9,7 +9,8 @@ import torch
 from PIL import Image
 
 from tdma_scale import load_model
-from tdma_scale.data.transforms import Preprocessing, eval_pixels, normalize
+from tdma_scale.data.preprocessing import Preprocessing, model_pixels
+from tdma_scale.data.transforms import normalize
 from tdma_scale.errors import UserError
 from tdma_scale.methods.stages.lora import add_lora, merge_lora
 from tdma_scale.model.backbones.building import create_backbone
@@ -34,7 +35,8 @@ def classifier(name, options=None, size=32, pretrained=False, flip_average=False
 
 
 def prepared(model):
-    return normalize(eval_pixels(PHOTO, model.config.preprocessing)[None], model.config.preprocessing)
+    pixels = torch.from_numpy(model_pixels(PHOTO, model.config.preprocessing))
+    return normalize(pixels.permute(2, 0, 1)[None], model.config.preprocessing)
 
 
 def from_timm(image):

@@ -21,14 +21,19 @@ def assert_uniform(values, low, high):
     assert stats.kstest(values, stats.uniform(low, high - low).cdf).pvalue > 1e-3
 
 
-@pytest.mark.parametrize(("shape", "min_area"), [((120, 200), 0.08), ((9, 8), 0.3), ((200, 50), 0.2)])
+@pytest.mark.parametrize(
+    ("shape", "min_area"), [((120, 200), 0.08), ((9, 8), 0.3), ((200, 50), 0.2), ((300, 300), 0.7)]
+)
 def test_resized_crops(shape, min_area):
     ours = raw_views(min_area=min_area).boxes(POSITIONS, np.array([shape] * len(POSITIONS)))
     torch.manual_seed(0)
     draw, image = transforms.RandomResizedCrop.get_params, torch.empty(3, *shape)
     theirs = np.array([draw(image, (min_area, 1), (3 / 4, 4 / 3)) for _ in range(1500)])
-    with_aspect = [np.column_stack([boxes, boxes[:, 2] / boxes[:, 3]]) for boxes in (ours, theirs)]
-    assert min(stats.ks_2samp(*with_aspect, method="asymp").pvalue) > 1e-3
+    with_shape = [
+        np.column_stack([box, box[:, 2] / box[:, 3], box[:, 2] * box[:, 3]]) for box in (ours, theirs)
+    ]
+    assert min(stats.ks_2samp(*with_shape, method="asymp").pvalue) > 1e-3
+    assert ours[:, 2:].prod(1).max() == pytest.approx(theirs[:, 2:].prod(1).max(), rel=0.02)
 
 
 @pytest.mark.parametrize("shape", [(200, 31), (31, 200)])
