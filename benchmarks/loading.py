@@ -138,7 +138,9 @@ def stored_files(dataset: Path) -> Path:
 
 
 def epochs(work: str, loaders: dict[str, Iterable[Any]], images: int, quick: bool) -> Row:
-    passes = {name: partial(deque, loader, 0) for name, loader in loaders.items()}
+    passes: dict[str, Callable[[], object]] = {
+        name: partial(deque, loader, 0) for name, loader in loaders.items()
+    }
     row = Row(work, side_by_side(passes, repeats=1 if quick else 3, warmup=not quick))
     row.notes["images a second, ours"] = images / row.median(OURS)
     return row

@@ -72,14 +72,13 @@ def crop_views(files: Sequence[bytes], positions: Positions, views: Views, out: 
         return
     jpegs = {key: plain_jpeg(files[rows[0]]) for key, rows in owners.items()}
     # One draw for all rows is much quicker than one each. Only decoding tells the other files' shapes.
-    boxes = views.boxes(
-        positions, np.array([jpeg.shape if (jpeg := jpegs[id(data)]) else (1, 1) for data in files])
-    )
+    shapes = [jpeg.shape if (jpeg := jpegs[id(data)]) else (1, 1) for data in files]
+    boxes = views.boxes(positions, np.array(shapes, np.int64))
     for rows, jpeg in zip(owners.values(), jpegs.values(), strict=True):
         crops = _jpeg_crops(jpeg, boxes[rows].tolist(), views) if jpeg else None
         if crops is None:
             pixels = whole_pixels(files[rows[0]], views.preprocessing)
-            found = views.boxes(positions[rows], np.array([pixels.shape[:2]] * len(rows))).tolist()
+            found = views.boxes(positions[rows], np.full((len(rows), 2), pixels.shape[:2], np.int64)).tolist()
             crops = [pixels[top : top + height, left : left + width] for top, left, height, width in found]
         for row, crop in zip(rows, crops, strict=True):
             # Copied by NumPy, because PyTorch would start a team of threads in every worker to do it.
