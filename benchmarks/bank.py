@@ -1,4 +1,4 @@
-"""Building a CLIP bank, from prompts to Δ, against open_clip's `encode_text`. Loading is not timed."""
+"""Building a CLIP bank, from prompts to Δ, against `encode_text` without its padding. Loading is untimed."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -46,10 +46,10 @@ def rows(shapes: list[tuple[int, int, int]], device: torch.device, repeats: int)
     names = ImageNetInfo().label_descriptions()
     builders: dict[str, Callable[[Prompts], Tensor]] = {
         OURS: lambda prompts: build_tensors(prompts, encoder)["deltas"],
-        "encode_text": lambda prompts: peer_deltas(prompts, model.encode_text, device),
-        "the same, padding cut": lambda prompts: peer_deltas(
+        "encode_text without padding": lambda prompts: peer_deltas(
             prompts, lambda tokens: encode_without_padding(model, tokens), device
         ),
+        "encode_text as it comes": lambda prompts: peer_deltas(prompts, model.encode_text, device),
     }
     for build in builders.values():  # warm up on a small bank, since the peer takes long on a real one
         build(check_prompts(names[:1], ["{}"], ["red"]))

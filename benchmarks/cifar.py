@@ -64,16 +64,17 @@ def rows(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     counts, epochs = ([60, 40], 1) if options.quick else (inputs.CIFAR_100_LT, 3)
     dataset = inputs.dataset_of(inputs.thumbnails(options.data, scratch), counts, scratch / "cifar")
     backbone = "resnet18_cifar" if on_gpu else "convnet"
-    settings = [
-        f"data.root={dataset}",
-        f"model.backbone={backbone}",
-        f"text.encoder={inputs.offline_encoder(scratch / 'encoder')}",
-        "text={templates: default, attributes: default}",
-        f"text.projection={'identity' if on_gpu else 'learned'}",
-        f"stages.representation={{epochs: {epochs + 1}, lr: 0.02, loss: cross_entropy}}",
-        f"log_every={math.ceil(sum(counts) / BATCH)}",
-        f"compile={on_gpu}",  # as the 200-epoch run would by itself
-    ]
+    settings = {
+        "data.root": str(dataset),
+        "model.backbone": backbone,
+        "text.encoder": inputs.offline_encoder(scratch / "encoder"),
+        "text.templates": "default",
+        "text.attributes": "default",
+        "text.projection": "identity" if on_gpu else "learned",
+        "stages.representation": {"epochs": epochs + 1, "lr": 0.02, "loss": "cross_entropy"},
+        "log_every": math.ceil(sum(counts) / BATCH),
+        "compile": on_gpu,  # as the 200-epoch run would by itself
+    }
     ours = window_seconds(train("cifar100_lt", settings))
     script = plain_script(dataset.with_name("images"), backbone, options.device)
     row = Row(

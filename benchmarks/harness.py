@@ -78,7 +78,7 @@ def print_row(row: Row) -> Row:
     for name, seconds in row.seconds.items():
         spread = f"{min(seconds):.4g} to {max(seconds):.4g}"
         ratio = "" if name == OURS else f"  {row.median(name) / row.median(OURS):.2f}× ours"
-        print(f"  {name:<28}{row.median(name):10.4g} s  ({spread}){ratio}")
+        print(f"  {name:<30}{row.median(name):10.4g} s  ({spread}){ratio}")
     for name, value in row.notes.items():
         print(f"  {name}: {value:.4g}")
     return row

@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Sequence
-from itertools import count, cycle, product
+from itertools import count, cycle, islice, product
 from pathlib import Path
 from string import ascii_lowercase
 
@@ -33,15 +33,19 @@ def dataset_of(
     files: Sequence[Path], counts: Sequence[int], into: Path, short_side: int | None = None
 ) -> Path:
     """A dataset with these class counts, of `files` taken in turn. Its class folders are at `into/images`."""
-    names = map("".join, product(ascii_lowercase, repeat=3))
-    sources, numbers = cycle(files), count()
-    for name, images in zip(names, counts, strict=False):
-        (into / "images" / name).mkdir(parents=True)
-        for _ in range(images):
-            file = next(sources)
-            (into / "images" / name / f"{next(numbers)}{file.suffix}").write_bytes(file.read_bytes())
-    shard_dataset(into / "images", into / "dataset", short_side=short_side)
+    shard_dataset(class_folders(files, counts, into / "images"), into / "dataset", short_side=short_side)
     return into / "dataset"
+
+
+def class_folders(files: Sequence[Path], counts: Sequence[int], folder: Path) -> Path:
+    """Each copy carries its own number, so that no cache takes two of them for one image."""
+    names = map("".join, product(ascii_lowercase, repeat=3))
+    sources = enumerate(cycle(files))
+    for name, images in zip(names, counts, strict=False):
+        (folder / name).mkdir(parents=True)
+        for number, file in islice(sources, images):
+            (folder / name / f"{number}{file.suffix}").write_bytes(_numbered(file.read_bytes(), number))
+    return folder
 
 
 def offline_encoder(folder: Path) -> str:
@@ -55,6 +59,12 @@ def offline_encoder(folder: Path) -> str:
     sizes = {"hidden_size": 512, "num_hidden_layers": 1, "num_attention_heads": 8, "intermediate_size": 64}
     BertModel(BertConfig(vocab_size=len(vocabulary), **sizes)).save_pretrained(folder)
     return str(folder)
+
+
+def _numbered(data: bytes, number: int) -> bytes:
+    if data.startswith(b"\xff\xd8"):
+        return data[:2] + b"\xff\xfe\x00\x0a%08d" % number + data[2:]  # a JPEG's comment
+    return data + b"%d" % number
 
 
 def _generated(folder: Path, size: tuple[int, int], extension: str) -> list[Path]:

@@ -1,22 +1,22 @@
 """Our side of the training benchmarks: whole recipes, through the trainer that users run."""
 
+import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tdma_scale.engine.run import run
-from tdma_scale.recipe.loading import load_recipe
-from tdma_scale.runs.files import RunFiles
+import tdma_scale
 
-PLAIN = ["report=false", "data.eval_split=none", "data.download=none", "data.workers=64"]
+PLAIN = {"report": False, "data.eval_split": "none", "data.download": "none", "data.workers": 64}
 
 
-def train(recipe: str, overrides: Sequence[str]) -> list[dict[str, Any]]:
-    """Run a recipe in a new folder, and return its log."""
-    with tempfile.TemporaryDirectory() as output:
-        run(load_recipe(recipe, [*PLAIN, *overrides, f"output={output}"]), quiet=True)
-        return RunFiles(Path(output)).log()
+def train(recipe: str, overrides: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Run a recipe in a new folder, with no features kept from before, and return its log."""
+    with tempfile.TemporaryDirectory() as folder:
+        fresh = {"output": f"{folder}/run", "data.features_dir": f"{folder}/features"}
+        tdma_scale.fit(recipe, {**PLAIN, **overrides, **fresh})
+        return [json.loads(line) for line in Path(folder, "run/metrics.jsonl").read_text().splitlines()]
 
 
 def window_seconds(log: Sequence[dict[str, Any]]) -> list[float]:
