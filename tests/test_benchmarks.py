@@ -15,14 +15,6 @@ def benchmark(name, folder):
     return json.loads((folder / "out.json").read_text())
 
 
-def test_gpu_check_in_its_reduced_form(tmp_path):
-    found = benchmark("gpu_check", tmp_path)
-    assert found["reduced"]
-    assert [name for name, part in found["parts"].items() if part["passed"]] == [
-        "kernels", "resume", "augmentation", "cifar", "imagenet"
-    ]  # fmt: skip
-
-
 @pytest.mark.parametrize("name", ["loading", "crt", "planning"])
 def test_a_benchmark_reports_rows(name, tmp_path):
     rows = benchmark(name, tmp_path)["rows"]

@@ -1,0 +1,1 @@
+"""A part is a module whose `CHECKS` take the lab, and return what they saw or raise `Failed` or `Skipped`."""
