@@ -22,7 +22,8 @@ _TEXT_HEADINGS = (
         "(?:class|label|category|fine|finelabel|display|english|full|readable)(?:name|text)s?|names|title"
     ),
 )
-_ASIDE_HEADING = re.compile(r"(?:super|parent|coarse|group|family|kingdom|colou?r|note|comment|url)\w*")
+_PARENT_HEADING = re.compile("super|parent")
+_ASIDE_HEADING = re.compile("coarse|group|family|kingdom|colou?r|note|comment|remark|url")
 _ID_HEADING = re.compile(
     "(?:class|label|category)?(?:id|index|idx|number|no|code)|label|class|target|wnid|synset"
 )
@@ -63,7 +64,7 @@ def _pairs(
     text: str, class_of: Callable[[str], str | None], file: Path
 ) -> tuple[list[tuple[str, str]], list[str]]:
     """The lines as (id, text), and as bare names."""
-    lines = [line for line in text.splitlines() if line.strip()]
+    lines = [line for line in text.replace("\0", "").splitlines(keepends=True) if line.strip()]
     tables = [[row.cells for row in split_cells(lines, delimiter)] for delimiter in DELIMITERS]
     aligned = [re.split(r"\s{2,}", line.strip()) for line in lines]
     words = [line.split() for line in lines]
@@ -104,8 +105,9 @@ def _text_column(header: list[str], body: Rows, key: int, file: Path) -> int | N
         for n in range(width)
         if n != key and any(n < len(row) and not _CODE.fullmatch(row[n]) for row in body)
     ]
-    if len(header) > 2:
-        texts = [n for n in texts if not _ASIDE_HEADING.fullmatch(plain(header[n]))]
+    if header:
+        texts = [n for n in texts if not _PARENT_HEADING.match(plain(header[n]))]
+        texts = [n for n in texts if not _ASIDE_HEADING.match(plain(header[n]))] or texts
     for pattern in _TEXT_HEADINGS if header else ():
         if headed := [n for n in texts if pattern.fullmatch(plain(header[n]))]:
             texts = headed
@@ -117,6 +119,8 @@ def _text_column(header: list[str], body: Rows, key: int, file: Path) -> int | N
             f"Which column of {file} holds the classes' text: {' or '.join(choices)}? "
             "Head that column `name`, in a first line such as `id,group,name`, or remove the others."
         )
+    if not texts and not header and width == 2 and key < 2:  # A code is the only text there is.
+        return 1 - key
     return texts[0] if texts else None
 
 

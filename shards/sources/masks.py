@@ -4,7 +4,7 @@ import random
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ _MASK_WORD = re.compile(
     rf"[-_. ]?(?:{'|'.join(_WORDS)}|(?<![a-z])(?:{'|'.join(_SHORT_WORDS)})s?(?![a-z]))", re.IGNORECASE
 )
 _LAST_WORD = re.compile(r"(.+)([-_. ][^\W\d_]+)")
+_IMAGES = re.compile("images?|imgs?", re.IGNORECASE)
 _LOSSLESS = (".png", ".bmp", ".tif", ".tiff", ".gif")
 _PROBES = 7  # files of a kind whose pixels are looked at
 _MOST_KINDS = 12
@@ -34,7 +35,7 @@ class _Kind:
 
     files: list[Sample] = field(default_factory=list)
     twins: list[Sample] = field(default_factory=list)  # each file's photo, where only the pairing is suspect
-    apart: bool = False  # whether the twins lie in another folder
+    apart: bool = False  # whether the twins lie in another folder, which could be a class
 
 
 class _Look(NamedTuple):
@@ -69,24 +70,30 @@ def _suspects(samples: Iterable[Sample]) -> dict[str, _Kind]:
     for sample in samples:
         folders[sample.origin.rpartition("/")[0]].append(sample)
     kinds: dict[str, _Kind] = defaultdict(_Kind)
-    mirrors: dict[tuple[int, str, str], str] = {}
     for folder, members in folders.items():
         for named in dict.fromkeys(filter(_MASK_WORD.search, folder.split("/"))):
             kinds[f"{named}/"].files += members
         _suspects_in_folder(members, kinds)
-        mirror = mirrors.setdefault((len(members), _name(members[0])[0], _name(members[-1])[0]), folder)
-        if mirror != folder:
-            for one, other in ((folder, mirror), (mirror, folder)):
-                own = next((part for part in one.split("/") if part not in other.split("/")), None)
-                if own and not _MASK_WORD.search(own) and _name(folders[one][0])[1].lower() in _LOSSLESS:
-                    kind = kinds[f"{own}/"]
-                    kind.apart = True
-                    if (
-                        one == folder or not kind.files
-                    ):  # or many mirrors of one folder would add it each time
-                        kind.files += folders[one]
-                        kind.twins += folders[other]
+    for name, twin_name, files, twins in _mirrored(folders):
+        if _name(files[0])[1].lower() in _LOSSLESS and not _MASK_WORD.search(name):
+            kind = kinds[f"{name}/"]
+            kind.files += files
+            kind.twins += twins
+            kind.apart |= not _IMAGES.fullmatch(twin_name)
     return kinds
+
+
+def _mirrored(folders: dict[str, list[Sample]]) -> Iterator[tuple[str, str, list[Sample], list[Sample]]]:
+    """Pairs of folders whose files are named alike, and whose paths differ in the two names given."""
+    alike: dict[object, dict[str, list[Sample]]] = defaultdict(dict)
+    for folder, members in folders.items():
+        parts, content = folder.split("/"), (len(members), _name(members[0])[0], _name(members[-1])[0])
+        for n, name in enumerate(parts):
+            alike[content, n, *parts[:n], *parts[n + 1 :]][name] = members
+    for mirrors in alike.values():
+        for name, members in mirrors.items():
+            if (twin := next((other for other in mirrors if other != name), None)) is not None:
+                yield name, twin, members, mirrors[twin]
 
 
 def _suspects_in_folder(members: list[Sample], kinds: dict[str, _Kind]) -> None:
@@ -106,6 +113,8 @@ def _suspects_in_folder(members: list[Sample], kinds: dict[str, _Kind]) -> None:
             pair(f"*{_name(twin)[1]}", twin, sample)
         elif stem[-1:].isalpha() and (parts := _LAST_WORD.fullmatch(stem)) and parts[1] in stems:
             pair(f"*{parts[2]}{suffix}", sample, stems[parts[1]])
+        elif (words := stem.split("_", 1))[-1] != stem and words[1] in stems:
+            pair(f"{words[0]}_*{suffix}", sample, stems[words[1]])
 
 
 def _name(sample: Sample) -> tuple[str, str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tdma_scale.errors import DatasetError, UserError
-from tdma_scale.shards.sources.folders.names import is_part
+from tdma_scale.shards.sources.folders.names import is_part, sure_splits
 from tdma_scale.shards.sources.folders.splits import Layout, NoClassFolders
 from tdma_scale.shards.sources.folders.tree import Folder
 from tdma_scale.shards.sources.omissions import Omissions
@@ -96,9 +96,10 @@ def _refuse_nesting(root: Path, splits: list[Folder], omissions: Omissions) -> N
             f"{root / folder.path} holds the same class folders that lie beside it, as if unpacked twice. "
             f"Give it as the source, or leave it out with --exclude {'/' + folder.path!r}."
         )
+    datasets = "If these are several datasets, give one as the source. " if sure_splits([folder.name]) else ""
     raise DatasetError(
         f"{root / folder.path} holds folders of its own ({some(folder.folders)}). "
-        "Which level holds the classes?\n" + "\n".join(_choices(_branches(splits)))
+        f"{datasets}Which level holds the classes?\n" + "\n".join(_choices(_branches(splits)))
     )
 
 

@@ -21,10 +21,10 @@ _UNLABELLED = re.compile("unknown|un(?:label+ed|sorted)|pred(?:ict(?:ions?)?)?|i
 _SERIES = (
     "patient|pat|pt|p|subject|subj|sub|s|person|participant|user|case|study|series|slide|sample|specimen|id|"
     "video|vid|clip|seq|sequence|scan|session|visit|run|day|week|batch|lot|plate|part|set|fold|folder|"
-    "cam|camera|site|scene|location"
+    "cam|camera|site|scene|location|mag|magnification|zoom"
 )
 _PART = re.compile(
-    rf"(?:{_SERIES})(?:[-_ .]*\d[\w.-]*|[-_ ][a-z])|"
+    rf"(?:{_SERIES})(?:[-_ .]*\d[\w.-]*|[-_ ][a-z]|(?-i:[A-Z]))|"
     r"\d+ ?x|x\d+|(?:19|20)\d\d(?:[-_.]?\d\d){0,2}|\d{3}apple|"  # 40X, a date, a phone's roll
     "front|back|side|top|day|night|indoors?|outdoors?|raw|originals?|augmented|old|new|more|extra",
     re.IGNORECASE,

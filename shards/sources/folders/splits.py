@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Set
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -34,43 +35,61 @@ class Layout:
     level_given: bool
     omissions: Omissions
     remarks: list[str] = field(default_factory=list)
+    _holders: dict[Folder, Folder] = field(default_factory=dict)
+    _classes: dict[Folder, set[str]] = field(default_factory=dict)
 
     def splits(self, top: Folder) -> dict[str, Folder]:
         while (inner := top.only_folder) and _is_wrapper(inner):
             self._leave_loose(top)
             top = inner
         folders = list(top.folders.values())
-        if self._are_splits(folders):
-            self._leave_loose(top)
-            return self._split_folders(folders)
         if inside := _splits_inside_classes(folders):
             self._leave_loose(top)
             self.remarks.append(f"Read the folders inside each class as splits: {', '.join(inside)}.")
             return choose_split(inside, self.wanted, self.root)
+        self._find_classes(folders)
+        if self._are_splits(folders):
+            self._leave_loose(top)
+            return self._split_folders(folders)
         if top.path:
             self.remarks.append(f"Read the classes from inside {top.path}.")
         return {self.wanted or TRAIN: top}
 
+    def _find_classes(self, folders: list[Folder]) -> None:
+        """Where each folder's class folders would be, if it were a split."""
+        largest = max(folders, key=lambda folder: folder.count, default=Folder())
+        usual = _class_holder(largest, set()).folders.keys()
+        for folder in folders:
+            holder = self._holders[folder] = _class_holder(folder, usual if len(usual) > 1 else set())
+            self._classes[folder] = set(holder.folders) if holder.is_nested else set()
+
+    def _alike(self, one: Folder, other: Folder) -> bool:
+        """Whether two folders hold the same class folders, though one may lack some."""
+        ours, theirs = self._classes[one], self._classes[other]
+        return 2 * len(ours & theirs) > min(len(ours), len(theirs))
+
     def _are_splits(self, folders: list[Folder]) -> bool:
         sure = sure_splits(folder.name for folder in folders)
         several = len(set(sure.values())) > 1
-        sorted_ones = [folder for folder in folders if _classes(folder)]
-        named = [folder for folder in sorted_ones if split_name(folder.name)]
+        nested = [folder for folder in folders if self._classes[folder]]
+        named = [folder for folder in nested if split_name(folder.name)]
         anchor = next((folder for folder in named if folder.name in sure), None)
         others = [f for f in folders if f.name not in sure and not says_unlabelled(f.name)]
-        if len(sorted_ones) > _MOST_SPLITS and not (anchor and self.wanted):
+        if len(nested) > _MOST_SPLITS and not (anchor and self.wanted):
             return False
         if anchor and (several or not others):
             return True
         if sure and not anchor and not self.level_given:
+            if len(others) == 1 and others[0] in named:  # my_training_photos/ beside test/
+                return True
             if not others or (several and len(sure) >= len(others)):
                 raise NoClassFolders(
                     f"{some(sure)} in {self.root}: these are splits without labels, as they hold no class "
                     "folders. If they are classes themselves, pass --class-level 1."
                 )
-        elif len(sorted_ones) > 1 and all(folder.holds_parts for folder in sorted_ones):
+        elif len(nested) > 1 and all(folder.holds_parts for folder in nested):
             return False
-        if any(_alike(one, other) for one in named for other in sorted_ones if other is not one):
+        if any(self._alike(one, other) for one in named for other in nested if other is not one):
             return bool(anchor) or 2 * len(named) >= len(folders)
         if self.level_given:
             return False
@@ -80,8 +99,8 @@ class Layout:
             return True
         return (
             1 < len(folders) <= _MOST_UNNAMED_SPLITS
-            and all(_alike(folders[0], folder) and len(_classes(folder)) > 1 for folder in folders)
-            and not all(map(str.isdecimal, _classes(folders[0])))
+            and all(self._alike(folders[0], folder) and len(self._classes[folder]) > 1 for folder in folders)
+            and not all(map(str.isdecimal, self._classes[folders[0]]))
         )
 
     def _split_folders(self, folders: list[Folder]) -> dict[str, Folder]:
@@ -90,20 +109,22 @@ class Layout:
         folders = [
             f for f in folders if f.name in sure or not self.omissions.drop(f.name, f.count)
         ] or folders
-        names = _split_names(folders)
-        fullest = max(folders, key=lambda f: (bool(_classes(f)), names[f] == TRAIN, len(_classes(f))))
-        holders = Counter(name for folder in folders for name in _classes(folder))
+        names = _split_names(folders, self._classes)
+        fullest = max(
+            folders, key=lambda f: (bool(self._classes[f]), names[f] == TRAIN, len(self._classes[f]))
+        )
+        spread = Counter(name for folder in folders for name in self._classes[folder])
         chosen = {name: folder for folder, name in names.items()}
         if self.wanted is not None:
             chosen = choose_split(chosen | {f.name: f for f in folders}, self.wanted, self.root)
         splits = {}
         for name, folder in chosen.items():
-            classes = _classes(folder)
-            foreign = folder is not fullest and all(holders[one] == 1 for one in classes)
+            classes = self._classes[folder]
+            foreign = folder is not fullest and all(spread[one] == 1 for one in classes)
             if not classes or (foreign and (len(classes) == 1 or all(map(is_part, classes)))):
                 if self.wanted or name == TRAIN or folder is fullest:
                     raise NoClassFolders(f"{self.root / folder.path} has no class folders inside.")
-                if classes and all(map(is_part, _classes(fullest))):
+                if classes and all(map(is_part, self._classes[fullest])):
                     raise NoClassFolders(f"The folders in {self.root / fullest.path} are not classes.")
                 self.remarks.append(
                     f"Left out {folder.path}, which has no labels: its {counted(folder.count, 'image')} "
@@ -124,7 +145,7 @@ class Layout:
         return splits
 
     def _unwrapped(self, split: Folder) -> Folder:
-        inner = _class_holder(split)
+        inner = self._holders[split]
         while split is not inner:
             self._leave_loose(split)
             (split,) = split.folders.values()
@@ -151,37 +172,27 @@ def _is_wrapper(folder: Folder) -> bool:
     return folder.is_nested and not folder.holds_parts
 
 
-def _class_holder(split: Folder) -> Folder:
-    """Where a split's class folders are, as in Kaggle's seg_train/seg_train/."""
-    while (inner := split.only_folder) and (
-        split.wraps(inner) or (inner.is_nested and not inner.holds_parts)
-    ):
+def _class_holder(split: Folder, classes: Set[str]) -> Folder:
+    """Where a split's class folders are, as in seg_train/seg_train/. One of the `classes` is no wrapper."""
+    while inner := split.only_folder:
+        is_class = inner.name in classes and classes.isdisjoint(inner.folders)
+        if is_class or not (split.wraps(inner) or (inner.is_nested and not inner.holds_parts)):
+            break
         split = inner
     return split
 
 
-def _classes(split: Folder) -> set[str]:
-    holder = _class_holder(split)
-    return set(holder.folders) if holder.is_nested else set()
-
-
-def _alike(one: Folder, other: Folder) -> bool:
-    """Whether two folders hold the same class folders, though one may lack some."""
-    ours, theirs = _classes(one), _classes(other)
-    return 2 * len(ours & theirs) > min(len(ours), len(theirs))
-
-
-def _split_names(folders: list[Folder]) -> dict[Folder, str]:
+def _split_names(folders: list[Folder], classes: dict[Folder, set[str]]) -> dict[Folder, str]:
     """`train`, `val` or `test` where a folder alone means that, and otherwise its own name."""
     meant = {folder: found.split for folder in folders if (found := split_name(folder.name))}
-    unnamed = [folder for folder in folders if folder not in meant and _classes(folder)]
+    unnamed = [folder for folder in folders if folder not in meant and classes[folder]]
     kinds = set(meant.values())
     if len(unnamed) == 1 and kinds and TRAIN not in kinds and (TEST in kinds or is_holder(unnamed[0].name)):
         meant[unnamed[0]] = TRAIN
     names = {folder: re.sub(r"\W+", "_", folder.name)[:64] for folder in folders}
     for split in set(meant.values()):
         claims = {
-            f: (bool(_classes(f)), f.name == split, bool(usual_split(f.name)))
+            f: (bool(classes[f]), f.name == split, bool(usual_split(f.name)))
             for f in meant
             if meant[f] == split
         }
@@ -200,7 +211,7 @@ def _splits_inside_classes(classes: list[Folder]) -> dict[str, Folder]:
     """For `cat/train`, `cat/test`, `dog/train`: each split as if it had a folder of its own."""
     sure = sure_splits({name for folder in classes for name in folder.folders})
     divided = {folder for folder in classes if folder.is_nested and folder.folders.keys() <= sure.keys()}
-    if 2 * len(divided) <= len(classes) or len(set(sure.values())) < 2:
+    if 2 * len(divided) <= len(classes) or all(len({*map(sure.get, f.folders)}) < 2 for f in divided):
         return {}
     splits: dict[str, Folder] = defaultdict(Folder)
     for folder in classes:

@@ -1,6 +1,7 @@
 """Chooses a table's columns of paths, labels, splits and groups."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,8 +22,8 @@ from tdma_scale.shards.sources.tables.headings import (
     which_column,
 )
 
-_ON = re.compile(r"1(?:[.,]0+)?|true|yes|x", re.IGNORECASE)
-_OFF = re.compile(r"0(?:[.,]0+)?|false|no|", re.IGNORECASE)
+_ON = re.compile(r"1(?:[.,]0+)?(?:e\+?0+)?|true|yes|x", re.IGNORECASE)
+_OFF = re.compile(r"0(?:[.,]0+)?(?:e\+?0+)?|false|no|", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?[\d.,]*")
 _LABEL_STUDIO = {"annotationid", "annotator", "id", "createdat", "updatedat", "leadtime", "agreement"}
 
@@ -72,11 +73,15 @@ def choose_columns(
     from_label_studio = {"annotationid", "annotator"} <= plains or "/data/upload/" in values[path][0]
     if from_label_studio and not wanted.label:
         free = {n: text for n, text in free.items() if plain(text) not in _LABEL_STUDIO}
-    one_hot = named if wanted.label else _one_hot_columns(free, values) if header else []
+        if "choice" in free.values():
+            named = [headings.index("choice")]
+    one_hot = named if wanted.label or named else _one_hot_columns(free, values) if header else []
     if len(one_hot) > 1:
         labels = {n: headings[n] for n in one_hot}
     else:
-        label = take(named if wanted.label else likely_label_columns(free), "labels", "--label-column")
+        label = take(
+            named if wanted.label or named else likely_label_columns(free), "labels", "--label-column"
+        )
         labels = {label: headings[label]}
     repeating = [free[n] for n in free if n not in labels and 1 < len(set(values[n])) < len(rows)]
     remarks = group_remarks(repeating, file) if group is None else []
@@ -107,10 +112,9 @@ def _split_column(free: dict[int, str], values: list[list[str]]) -> int | None:
 
 def _one_hot_columns(free: dict[int, str], values: list[list[str]]) -> list[int]:
     """The columns of 0 and 1, unless the labels could as well be in another."""
-    marks = {n: set(map(mark, set(values[n]))) for n in free}
-    binary = [n for n in free if None not in marks[n] and False in marks[n] and any(values[n])]
     if usual_label_columns(free):
         return []
+    binary = [n for n in free if _is_binary(values[n])]
     for n in free.keys() - set(binary):
         distinct = set(values[n])
         is_measure = len(binary) > 2 and all(map(_NUMBER.fullmatch, distinct))
@@ -118,3 +122,11 @@ def _one_hot_columns(free: dict[int, str], values: list[list[str]]) -> list[int]
         if len(distinct) > 1 and not (is_measure or is_identity):
             return []
     return binary
+
+
+def _is_binary(cells: list[str]) -> bool:
+    """A few other cells do not count against it, so that each is refused with its line."""
+    marks: Counter[bool | None] = Counter()
+    for cell, count in Counter(cells).items():
+        marks[mark(cell)] += count
+    return any(cells) and marks[False] > 0 and 4 * marks[None] <= len(cells)

@@ -15,6 +15,7 @@ _ALSO_IN_NAMES = (r"\s*,\s*", r"\s*[+&/]\s*", r"\s+")
 
 def single_label(cell: str) -> str:
     """The label in a list of one, such as `['cat']`, or else the cell."""
+    cell = cell.replace("\N{NO-BREAK SPACE}", " ")
     items = _items(cell)
     return cell if items is None or len(items) > 1 else "".join(items)
 

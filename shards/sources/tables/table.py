@@ -43,8 +43,12 @@ def read_table(
     rows = _with_plain_labels(rows)
     source = Source({}, _folder_names(rows), remarks=columns.remarks)
     lacking = "no label" if len(columns.labels) == 1 else "no class marked"
-    for name, members in _by_split(rows, split, table).items():
+    splits = _by_split(rows, split, table)
+    for name, members in splits.items():
         usable = [row for row in members if row.path and row.label]
+        if not usable and name != TRAIN and TRAIN in splits:
+            source.remarks.append(f"Left out the split {name!r}, which has no labels.")
+            continue
         if not usable:
             raise DatasetError(
                 f"{table} gives no image of {name!r} a label. Name another split with --split."

@@ -18,7 +18,9 @@ from tdma_scale.shards.write import download as official
 from tdma_scale.shards.write.adopting import index_shards
 from tdma_scale.shards.write.sharding import shard_dataset
 from tests.images import class_folders, encoded, picture, write
+from tests.manual import run_examples
 from tests.servers import serving
+from tests.shards.sources.reading import files, folders, mask
 
 PNGS = [encoded(picture(seed)) for seed in range(4)]
 ROWS = [("a 1.png", "sea lion"), ("b.png", "café"), ("c.png", "sea lion"), ("d.png", "NA")]
@@ -210,6 +212,25 @@ def test_cifar_gives_the_standard_long_tail(cifar, tmp_path):
         row.tobytes() for row in pixels[wanted]
     }
     assert dataset.manifest.split("test").samples == 80
+
+
+def test_cifar_leaves_out_classes_and_images(cifar, tmp_path):
+    dataset = shard(cifar[1], tmp_path / "dataset", drop_labels=["ant"], exclude=["train#0"])
+    assert [name.id for name in dataset.manifest.classes] == ["pear", "sea_lion", "bee"]
+    assert dataset.manifest.split("train").class_counts == [19, 20, 20]
+
+
+def test_the_manual_page(tmp_path):
+    for split, counts in (("train_set", (12, 5, 2)), ("test_set", (3, 3, 3))):
+        class_folders(
+            tmp_path / "parts" / split,
+            dict(zip(("sound", "crack", "rust"), counts, strict=True)),
+            100 * len(split),
+        )
+    files(tmp_path / "parts", [f"train_set/crack/{n}_mask.png" for n in range(5)], mask)
+    class_folders(tmp_path / "parts", {"to_predict": 4}, 60)
+    folders(tmp_path / "shop", "fruit/apple/gala,fruit/apple/fuji,fruit/kiwi,dairy/milk")
+    run_examples("datasets.md", tmp_path, numbers=True)
 
 
 def test_a_recipe_with_no_data_downloads_it(cifar, runs, monkeypatch):

@@ -6,6 +6,7 @@ import pytest
 
 from tdma_scale.errors import DatasetError
 from tdma_scale.shards.sources.class_names import read_class_names
+from tdma_scale.shards.sources.classes import default_text
 from tdma_scale.shards.sources.reading import SourceOptions, read_source
 from tests.images import write
 from tests.shards.sources.reading import classes, files, mask, photo, read, said
@@ -36,6 +37,9 @@ def listing(cells):
         ("image;cat;dog / 0;1,0;0,0 / 1;0,0;1,0", {}),
         (",file,cat,dog / 0,0.jpg,True,False / 1,1.jpg,False,True", {}),
         ("file,cat,dog / 0.jpg,x, / 1.jpg,,x", {}),
+        ("file,cat,dog / 0.jpg,1.00e+00,0.00e+00 / 1.jpg,0.00e+00,1.00e+00", {}),
+        ("file,label,split / 0.jpg,cat,train / 1.jpg,dog,train / 2.jpg,,test", {}),
+        ("annotation_id,annotator,choice,image,notes / 1,1,cat,0.jpg,dim / 2,1,dog,1.jpg,", {}),
         ("file cat dog / 0.jpg 1 0 / 1.jpg 0 1", {}),
         ("file,patient_id,age,cat,dog,fox / 0.jpg,a,61,1,0,0 / 1.jpg,b,47,0,1,0", {}),
         ("file,cat,dog,blurry / 0.jpg,1,0,1 / 1.jpg,0,1,0", {"label_column": "cat,dog"}),
@@ -68,6 +72,7 @@ def test_tables_of_a_cat_and_a_dog(table, text, options):
         ("0.jpg 3 golden retriever / 1.jpg 5 pug", "--label-column"),
         ("0.jpg 4 0 / 1.jpg 3", "an image has one label"),
         ("file,cat,dog / 0.jpg,1,0 / 1.jpg,1,1 / 2.jpg,0,1", "line 3, marks several.*an image has one label"),
+        ("file,cat,dog / 0.jpg,1,0 / 1.jpg,0,1 / 2.jpg,0,1 / 3.jpg,NaN,1", "line 5, has 'NaN' under 'cat'"),
         ("file,cat,dog / 0.jpg,0.9,0.1 / 1.jpg,0.2,0.8", "--label-column"),
         ("file,diagnosis,male,female / 0.jpg,flu,1,0 / 1.jpg,cold,0,1", "--label-column"),
         ("file,grade,male,female / 0.jpg,3,1,0 / 1.jpg,2,0,1", "--label-column"),
@@ -133,8 +138,6 @@ def test_names_stay_one_class(table, cells):
 
 
 def test_real_class_names_stay_one_class(real_data, tmp_path):
-    from tdma_scale.shards.sources.classes import default_text
-
     lines = (real_data("imagenet-lt-lists") / "ImageNet_LT_test.txt").read_text().splitlines()
     imagenet = sorted({default_text(line.split("/")[1]) for line in lines})
     grocery = [
