@@ -171,6 +171,8 @@ def rows(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
 if __name__ == "__main__":
     chosen = arguments(__doc__).parse_args()
     # The peers' workers then share one import, as they would if they were forked.
-    multiprocessing.set_forkserver_preload(["benchmarks.loading", "timm.data", "torchcodec", "webdataset"])
+    multiprocessing.set_forkserver_preload(
+        ["tdma_scale.data.epochs", "timm.data", "torchcodec", "webdataset"]
+    )
     with tempfile.TemporaryDirectory() as temporary:
         report(rows(chosen, Path(temporary)), chosen)
