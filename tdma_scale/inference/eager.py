@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import batched
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,6 +43,17 @@ def evaluating(backbone: nn.Module) -> Iterator[None]:
         backbone.train()  # some timm layers cache tensors in eval mode, and drop them here
         for module, training in modes:
             module.training = training
+
+
+@contextmanager
+def _true_fp32() -> Iterator[None]:
+    """cuDNN otherwise rounds the inputs of float32 convolutions to ten bits."""
+    convolutions: Any = torch.backends.cudnn.conv
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = before
 
 
 def on_device(backbone: nn.Module, device: torch.device) -> nn.Module:
@@ -88,7 +100,8 @@ class EagerNetwork:
         if count < self.rows:
             images = torch.cat([images, images[:1].expand(self.rows - count, -1, -1, -1)])
         images = images.contiguous(memory_format=torch.channels_last)
-        with evaluating(self._backbone):
+        exact = self._device.type == "cuda" and self._dtype == torch.float32
+        with evaluating(self._backbone), _true_fp32() if exact else nullcontext():
             features = self._encode(self._backbone, images, self._dtype)
             if flip:
                 features = (features + self._encode(self._backbone, images.flip(3), self._dtype)) / 2

@@ -11,7 +11,7 @@ from tdma_scale.model.stored import QUANTIZED
 from tdma_scale.terminal import remarks
 
 IMAGES = 16
-MOST_ERROR = 0.25
+MOST_ERROR = 0.2
 
 
 def guard_samples(digests: NDArray[np.uint64]) -> NDArray[np.int64]:

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 Source = str | Image.Image  # a file's path, or an open image
 ROWS = 16  # labelled together
+EXPECTED_IMAGES = 1000  # in this call and later ones, which a kept graph spares the import of PyTorch
 FEW_IMAGES = 32  # a CPU labels them before PyTorch could reach a GPU
 
 
@@ -68,7 +69,7 @@ class Predictor:
         model = load_model(folder)
         backbone = frozen_here(model)
         planned = planned_precision(config.plan, backbone.digest, precision)
-        return cls.of_model(model, backbone.for_scoring(planned, images))
+        return cls.of_model(model, backbone.for_scoring(planned, max(images, EXPECTED_IMAGES)))
 
     @classmethod
     def of_model(cls, model: "Classifier", network: Network) -> "Predictor":

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from tdma_scale.inference.guard import relative_error
-from tdma_scale.inference.runtime.graph import Graph
+from tdma_scale.inference.runtime.graph import FUSED, Graph
 from tdma_scale.inference.runtime.probes import probes
 from tdma_scale.inference.runtime.quantizing import quantized
-from tdma_scale.inference.runtime.session import INPUT, normalized, open_session
+from tdma_scale.inference.runtime.session import INPUT, int8_overflows, normalized, open_session
 from tdma_scale.inference.runtime.translating import float_graph
 from tdma_scale.inference.runtime.vit import vit_graph
 from tests.images import picture
@@ -23,7 +23,7 @@ TINY = {"embed_dim": 64, "depth": 2, "num_heads": 2}
 
 
 def run(graph, images):
-    session = open_session(graph)
+    session = open_session(graph, widened=int8_overflows())
     return np.stack([session.run(None, {INPUT: image[None]})[0].ravel() for image in images])
 
 
@@ -82,18 +82,31 @@ def test_a_network_that_branches_on_its_input_is_not_compiled():
     assert float_graph(Branching(), small_model().config.preprocessing) is None
 
 
-@pytest.mark.parametrize(("wide", "stays_float"), [(3, False), (30, True)])
-def test_wide_channels_do_not_drown_the_others(wide, stays_float):
-    """A few stay in float by themselves. With many, the whole layer does."""
-    settings = small_model().config.preprocessing
-    scale = np.where(np.arange(80) < wide, 1000.0, 1.0)
-    graph = Graph.of_one_image(80)
-    weight = np.random.default_rng(0).normal(size=(80, 8)) / scale[:, None]
-    graph.output(graph("MatMul", graph("Mul", INPUT, scale), weight))
+@pytest.mark.parametrize("wide", ["a few tokens", "many channels"])
+def test_large_values_do_not_drown_the_others(wide):
+    settings, scale = small_model().config.preprocessing, np.where(np.arange(80) < 10, 1000.0, 1.0)
+    graph, weight = Graph.of_one_image(80), np.random.default_rng(0).normal(size=(80, 8))
+    if wide == "a few tokens":
+        product = graph("MatMul", graph("Gelu", graph("Mul", INPUT, scale[:, None])), weight)
+        graph.output(graph("Slice", product, [10], [80], [2]))
+    else:
+        graph.output(graph("MatMul", graph("Mul", INPUT, scale), weight / scale[:, None]))
     original, images = graph.model.SerializeToString(), np.concatenate(probes(5, settings)[2:])
     small = quantized(original, "int8", settings)
-    assert (small is None) == stays_float
-    assert stays_float or relative_error(run(small, images), run(original, images)) < 0.03
+    if wide == "a few tokens":
+        assert relative_error(run(small, images), run(original, images)) < 0.03
+    else:
+        assert small is None  # its only layer stays in float
+
+
+def test_int8_is_widened_exactly_where_it_would_overflow():
+    chance, graph = np.random.default_rng(0), Graph.of_one_image(64)
+    weight = chance.choice([-127, 127], (64, 64)).astype(np.int8)
+    graph.output(graph("DynamicQuantizeMatMul", INPUT, weight, 1.0, domain=FUSED))
+    image = chance.choice([0, 255], (1, 3, 64, 64)).astype(np.float32)
+    for widened in (False, True):
+        (sums,) = open_session(graph.model.SerializeToString(), widened).run(None, {INPUT: image})
+        assert np.array_equal(sums, image @ weight) == (widened or not int8_overflows())
 
 
 WATCHED_START = """

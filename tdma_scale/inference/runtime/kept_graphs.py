@@ -4,9 +4,7 @@ from typing import Any
 
 from tdma_scale.data.preprocessing import Preprocessing
 from tdma_scale.inference.cache import Cache, cache_key, default_folder
-from tdma_scale.inference.runtime.session import onnx_runtime
-
-VERSION = 1  # part of the key: raise it when the same backbone would be compiled differently
+from tdma_scale.inference.runtime.session import VERSION, onnx_runtime
 
 
 class KeptGraphs:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 from onnx import numpy_helper
 
 from tdma_scale.data.preprocessing import Preprocessing
@@ -19,11 +20,13 @@ from tdma_scale.inference.runtime.probes import probes
 from tdma_scale.inference.runtime.session import INPUT, open_session
 
 # A layer stays in float if rounding its input would add more noise than this share of its output.
-MOST_NOISE = {"int8": 0.1, "mixed": 0.012}
+MOST_NOISE = {"int8": 0.1, "mixed": 0.015}
 PROBES = 2
 FEWEST_ROWS = 16  # a product with fewer takes no time, and its noise is not averaged away
 SAMPLED_ROWS = 32
-OUTLIERS, OUTLIER_RATIO = 8, 3.0  # up to so many channels, so much wider than the rest, stay in float
+# Rounding each row to its own range costs a pass. It is for layers this noisy whose step it at least halves.
+NOISE_WORTH_A_PASS = 0.02
+LOPSIDED = 4.0  # rows are scaled to at most 1, and to no less than about -1 / LOPSIDED
 
 
 @dataclass(frozen=True)
@@ -98,26 +101,30 @@ class _Rewriter:
         graph, weight = self._graph, np.concatenate([layer.weight for layer in layers], 1)
         norm = self._own_norm(name, len(layers))
         shift, scale = _smoothing(low, high, weight) if norm else (np.zeros_like(low), np.ones_like(low))
-        low, high = (low - shift) / scale, (high - shift) / scale
-        reach = np.maximum(high, -low)
-        rounded = reach <= OUTLIER_RATIO * np.sort(reach)[-min(OUTLIERS + 1, len(reach))]
-        step = (max(high[rounded].max(), 0) - min(low[rounded].min(), 0)) / 255
-        noise = step / 12**0.5 * np.linalg.norm(np.linalg.norm(weight, axis=1) * scale * rounded)
-        if not noise <= most_noise * np.median(np.linalg.norm(rows @ weight, axis=1)):
+        low, high = min(((low - shift) / scale).min(), 0), max(((high - shift) / scale).max(), 0)
+        # Rounding to steps of s adds noise of s / √12 to each input. This is the output's, for a range of 1.
+        noise = np.linalg.norm(np.linalg.norm(weight, axis=1) * scale) / 255 / 12**0.5
+        signal = np.median(np.linalg.norm(rows @ weight, axis=1))
+        # After a GELU, a few tokens can be a thousand times as large as the others.
+        least_peak = np.float32(max(-LOPSIDED * low, 1e-3 * high, 1e-6))
+        row_range = np.median(((rows - shift) / scale).max(1).clip(min=least_peak)) * (1 + 1 / LOPSIDED)
+        by_row = noise * (high - low) > NOISE_WORTH_A_PASS * signal and 2 * row_range < high - low
+        if not noise * (row_range if by_row else high - low) <= most_noise * signal:
             return False
         if norm:
             gain, offset = map(self._array, norm.input[1:])
             norm.input[1:] = graph.constant(gain / scale), graph.constant((offset - shift) / scale)
-        outliers = np.flatnonzero(~rounded)
-        inliers = graph("Mul", name, rounded.astype(np.float32)) if len(outliers) else name
+        if by_row:
+            peaks = graph("Max", graph("ReduceMax", name, [-1]), least_peak)
+            name = graph("Mul", name, graph("Reciprocal", peaks))
         for layer in layers:
-            smoothed = layer.weight * (scale * rounded)[:, None]
-            steps = np.maximum(np.abs(smoothed).max(0) / 127, np.float32(1e-30))
-            integers, bias = np.rint(smoothed / steps).astype(np.int8), layer.bias + shift @ layer.weight
-            product = graph("DynamicQuantizeMatMul", inliers, integers, steps, "", bias, domain=FUSED)
-            if len(outliers):
-                exact = layer.weight[outliers] * scale[outliers, None]
-                graph("Add", product, graph("MatMul", graph("Gather", name, outliers, axis=-1), exact))
+            integers, steps = _rounded(layer.weight * scale[:, None])
+            bias = layer.bias + shift @ layer.weight
+            if by_row:
+                product = graph("DynamicQuantizeMatMul", name, integers, steps, domain=FUSED)
+                graph("Add", graph("Mul", product, peaks), bias)
+            else:
+                graph("DynamicQuantizeMatMul", name, integers, steps, "", bias, domain=FUSED)
             self._model.graph.node[-1].output[0] = layer.nodes[-1].output[0]
         return True
 
@@ -144,6 +151,12 @@ class _Rewriter:
     def _array(self, name: str) -> Floats:
         array: Floats = numpy_helper.to_array(self._constants[name])
         return array
+
+
+def _rounded(weight: Floats) -> tuple[NDArray[np.int8], Floats]:
+    """Integers, and the step of each output."""
+    steps = np.maximum(np.abs(weight).max(0) / 127, np.float32(1e-30))
+    return np.rint(weight / steps).astype(np.int8), steps
 
 
 def _smoothing(low: Floats, high: Floats, weight: Floats) -> tuple[Floats, Floats]:

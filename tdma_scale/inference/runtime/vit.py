@@ -17,8 +17,9 @@ from tdma_scale.inference.runtime.session import INPUT
 def vision_transformer(backbone: nn.Module) -> Any:
     """The timm ViT that the backbone is, or wraps as open_clip does. None if there is none."""
     trunk = getattr(getattr(backbone, "visual", None), "trunk", backbone)
-    kind = type(trunk)
-    return trunk if (kind.__module__.split(".")[0], kind.__name__) == ("timm", "VisionTransformer") else None
+    libraries = [type(part).__module__.partition(".")[0] for part in trunk.modules()]
+    is_vit = libraries[0] == "timm" and type(trunk).__name__ == "VisionTransformer"
+    return trunk if is_vit and set(libraries) <= {"timm", "torch"} else None  # and so has no LoRA adapter
 
 
 def vit_graph(vit: Any, size: int) -> Any:
