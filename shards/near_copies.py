@@ -7,6 +7,7 @@ decide, since photos on a plain background share hashes without being copies.
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import imagehash
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
@@ -24,16 +25,21 @@ _LEVELS, _SHARE = 0.8, 0.05
 _EDITED = ((0.06, 0.12), (0.25, 0.45))
 _FEW = 12
 _TINT = 8  # the most that the colours of copies differ, in levels
-_ORDERS, _NEIGHBOURS = 20, 4  # each image is compared with this many others, in each of this many orders
-_CHUNK = 1 << 12  # images at a time, to stay in the processor's cache
+_ORDERS, _NEIGHBOURS = 16, 5  # each image is compared with this many others, in each of this many orders
+_CHUNK = 1 << 11  # images at a time, to stay in the processor's cache
 
 
-def fingerprint(thumbnail: Image.Image) -> bytes:
-    """From an upright RGB image of `SIDE` by `SIDE`."""
-    from imagehash import dhash
+def thumbnails(
+    image: Image.Image, box: tuple[float, float, float, float] | None = None
+) -> tuple[Image.Image, Image.Image]:
+    """An RGB image's shapes in grey, and its colours more coarsely."""
+    grey = image.convert("L").resize((SIDE, SIDE), Image.Resampling.BILINEAR, box, reducing_gap=4)
+    return grey, image.resize((32, 32), Image.Resampling.NEAREST, box).reduce(8)
 
-    grey = thumbnail.convert("L")
-    return np.packbits(dhash(grey).hash).tobytes() + grey.tobytes() + thumbnail.reduce(4).tobytes()
+
+def fingerprint(grey: Image.Image, colour: Image.Image) -> bytes:
+    """From an image's upright `thumbnails`."""
+    return np.packbits(imagehash.dhash(grey).hash).tobytes() + grey.tobytes() + colour.tobytes()
 
 
 def clusters(digests: NDArray[np.uint64], fingerprints: Fingerprints | None = None) -> Numbers:
@@ -72,17 +78,18 @@ class _Search:
         self._random = np.random.default_rng(0)
         self._rows = np.arange(len(fingerprints))
         # A random projection keeps distances to within about a tenth, in a quarter of the numbers.
-        projection = 2 * np.linalg.qr(self._random.normal(size=(SIDE * SIDE, 64)))[0].astype(np.float32)
+        projection = np.linalg.qr(self._random.normal(size=(SIDE * SIDE, 64)))[0].astype(np.float32)
         self._sketch = np.empty((len(fingerprints), 64), np.float32)
         self._contrast = np.empty(len(fingerprints), np.float32)
-        self._cells = np.empty((len(fingerprints), 8), np.uint8)
+        self._bits = np.tile(fingerprints["hash"], 2)  # the hash, then the sketch's cell in a random grid
         offsets = self._random.random(64, np.float32)
         for part in _chunks(len(fingerprints)):
             grey = fingerprints["grey"][part].astype(np.float32)
             grey -= grey.mean(1, keepdims=True)
-            self._contrast[part] = contrast = _rms(grey)
-            self._sketch[part] = grey @ projection / (SIDE * np.maximum(contrast, 1e-3)[:, None])
-            self._cells[part] = np.packbits(np.floor(self._sketch[part] * 24 + offsets).astype(int) & 1, 1)
+            self._contrast[part] = _rms(grey)
+            sketch = grey @ projection
+            self._sketch[part] = sketch / np.maximum(8 * _rms(sketch), 1e-3)[:, None]
+            self._bits[part, 8:] = np.packbits(np.floor(self._sketch[part] * 24 + offsets).astype(np.int8) & 1, 1)
 
     def clusters(self) -> Numbers:
         same = self._rows
@@ -109,19 +116,18 @@ class _Search:
         """The pairs within `radius` that are neighbours in a new order, and their distances."""
         # Some of the hash's bits come first. Among images that share those, the thumbnail's cell decides.
         picked = np.concatenate([self._random.permutation(64)[:20], 64 + self._random.permutation(64)[:44]])
-        keys = np.empty((len(self._rows), 8), np.uint8)
+        keys = np.empty(len(self._rows), np.uint64)
         for part in _chunks(len(keys)):
-            bits = np.unpackbits(np.hstack([self._fingerprints["hash"][part], self._cells[part]]), 1)
-            keys[part] = np.packbits(bits.take(picked, 1), 1)
-        order = keys.view(">u8")[:, 0].astype(np.uint64).argsort(kind="stable")
+            keys[part] = np.packbits(np.unpackbits(self._bits[part]).reshape(-1, 128).take(picked, 1)).view(">u8")
+        order = keys.argsort(kind="stable")
         found = []
         for part in _chunks(len(order)):
             rows = order[part.start : part.stop + _NEIGHBOURS]
-            sketch = self._sketch[rows]
+            sketch = self._sketch.take(rows, 0)
             for step in range(1, _NEIGHBOURS + 1):
-                distance = 8 * _rms((sketch[step:] - sketch[:-step])[:_CHUNK])
-                close = np.flatnonzero(distance < radius)
-                found.append((rows[close], rows[close + step], distance[close]))
+                squared = 2 - 2 * np.vecdot(sketch[step:], sketch[:-step])[:_CHUNK]
+                close = np.flatnonzero(squared < radius**2)
+                found.append((rows[close], rows[close + step], np.sqrt(np.abs(squared[close]))))
         one, other, distance = map(np.concatenate, zip(*found, strict=True))
         return one, other, distance
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from tdma_scale.shards.deep_images import is_deep
 from tdma_scale.shards.images import Window, opened, orientation, turned, upright_rgb
-from tdma_scale.shards.near_copies import SIDE, fingerprint
+from tdma_scale.shards.near_copies import SIDE, fingerprint, thumbnails
 
 JPEG_QUALITY = 90
 LOSSLESS_UP_TO = 64  # pixels on the short side: below this, JPEG's 8-pixel blocks would show
@@ -58,23 +58,19 @@ def _checked(image: Image.Image, data: bytes, rendering: Rendering, deep: bool) 
     if rendering.short_side is not None and min(image.size) > rendering.short_side:
         upright = _shrunk(image, rendering.short_side, rendering.window)
         data, extension = _encoded(upright)
-        size, thumbnail = upright.size, _thumbnail(upright)
+        size, (grey, colour) = upright.size, thumbnails(upright)
     elif extension == "jpg":
         turn = orientation(image)
         size = (image.height, image.width) if turn > 4 else image.size
-        thumbnail = turned(_jpeg_thumbnail(image, data), turn)
+        grey, colour = (turned(thumbnail, turn) for thumbnail in _jpeg_thumbnails(image, data))
     else:
         upright = upright_rgb(image, rendering.window)
-        size, thumbnail = upright.size, _thumbnail(upright)
-    clipped = deep and thumbnail.convert("L").getextrema() in ((0, 0), (255, 255))
-    return CheckedImage(data, extension, (size[1], size[0]), fingerprint(thumbnail), clipped)
+        size, (grey, colour) = upright.size, thumbnails(upright)
+    clipped = deep and grey.getextrema() in ((0, 0), (255, 255))
+    return CheckedImage(data, extension, (size[1], size[0]), fingerprint(grey, colour), clipped)
 
 
-def _thumbnail(image: Image.Image, box: tuple[float, float, float, float] | None = None) -> Image.Image:
-    return image.resize((SIDE, SIDE), Image.Resampling.BILINEAR, box, reducing_gap=4)
-
-
-def _jpeg_thumbnail(image: Image.Image, data: bytes) -> Image.Image:
+def _jpeg_thumbnails(image: Image.Image, data: bytes) -> tuple[Image.Image, Image.Image]:
     """At a reduced scale, libjpeg still reads every coefficient, and skips most arithmetic."""
     drafted = image.draft(None, (_DRAFT, _DRAFT))
     box = drafted[1] if drafted else None
@@ -85,8 +81,9 @@ def _jpeg_thumbnail(image: Image.Image, data: bytes) -> Image.Image:
             pixels = simplejpeg.decode_jpeg(data, "RGBX", fastupsample=True, **least)
             if pixels.shape[:2] == (image.height, image.width):
                 small = Image.frombuffer("RGBX", image.size, pixels, "raw", "RGBX", 0, 1)
-                return _thumbnail(small, box).convert("RGB")
-    return _thumbnail(image.convert("RGB"), box)
+                grey, colour = thumbnails(small, box)
+                return grey, colour.convert("RGB")
+    return thumbnails(image.convert("RGB"), box)
 
 
 def _shrunk(image: Image.Image, short_side: int, window: Window | None) -> Image.Image:
