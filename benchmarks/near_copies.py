@@ -39,7 +39,9 @@ def main() -> None:
             is_copy = originals != np.arange(count)
             joined = (found == found[originals])[is_copy].mean()
             confused = (~is_copy).sum() - len(np.unique(found[~is_copy]))
-            print(f"{count:>10,} {kind:<12}{seconds:7.2f} CPU s  copies found {joined:.2%}  confused {confused}")
+            print(
+                f"{count:>10,} {kind:<12}{seconds:7.2f} CPU s  copies found {joined:.2%}  confused {confused}"
+            )
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ _LEVELS, _SHARE = 0.8, 0.05
 # Brightening or trimming moves it further, and so does taking another photo of a like thing. So each wider
 # distance (between thumbnails of mean 0 and length 1) counts only where few others lie within the second.
 _EDITED = ((0.06, 0.12), (0.25, 0.45))
-_FEW = 12
+_FEW = (4, 12)  # between these, a fiftieth of the images
 _TINT = 8  # the most that the colours of copies differ, in levels
 _ORDERS, _NEIGHBOURS = 16, 5  # each image is compared with this many others, in each of this many orders
 _CHUNK = 1 << 11  # images at a time, to stay in the processor's cache
@@ -89,7 +89,9 @@ class _Search:
             self._contrast[part] = _rms(grey)
             sketch = grey @ projection
             self._sketch[part] = sketch / np.maximum(8 * _rms(sketch), 1e-3)[:, None]
-            self._bits[part, 8:] = np.packbits(np.floor(self._sketch[part] * 24 + offsets).astype(np.int8) & 1, 1)
+            self._bits[part, 8:] = np.packbits(
+                np.floor(self._sketch[part] * 24 + offsets).astype(np.int8) & 1, 1
+            )
 
     def clusters(self) -> Numbers:
         same = self._rows
@@ -107,9 +109,10 @@ class _Search:
             near, around = (_joined(within[r], self._rows, same) for r in (radius, surroundings))
             distinct = same == self._rows
             inside, nearby = (np.bincount(roots, distinct)[roots] for roots in (near, around))
+            few = nearby <= min(np.clip(distinct.sum() / 50, *_FEW), distinct.sum() / 3)
             # The frames of a video are many, but stand apart from everything else.
             apart = (inside == nearby) & (inside <= distinct.sum() / 10)
-            same = np.where((nearby <= min(_FEW, distinct.sum() / 2)) | apart, near, same)
+            same = np.where(few | apart, near, same)
         return same
 
     def _neighbours(self, radius: float) -> tuple[Numbers, Numbers, NDArray[np.float32]]:
@@ -118,7 +121,9 @@ class _Search:
         picked = np.concatenate([self._random.permutation(64)[:20], 64 + self._random.permutation(64)[:44]])
         keys = np.empty(len(self._rows), np.uint64)
         for part in _chunks(len(keys)):
-            keys[part] = np.packbits(np.unpackbits(self._bits[part]).reshape(-1, 128).take(picked, 1)).view(">u8")
+            keys[part] = np.packbits(np.unpackbits(self._bits[part]).reshape(-1, 128).take(picked, 1)).view(
+                ">u8"
+            )
         order = keys.argsort(kind="stable")
         found = []
         for part in _chunks(len(order)):

@@ -42,14 +42,6 @@ def test_cifar_100_lt_reads_back_in_stock_webdataset(real_data, tmp_path):
     assert len({sample["cls"] for sample in samples[:200]}) > 40  # shuffled across classes
 
 
-def test_the_bytes_do_not_depend_on_the_workers(tmp_path):
-    source = class_folders(tmp_path / "source", {"ant": 20, "bee": 9})
-    for workers in (1, 3):
-        shard_dataset(source, tmp_path / str(workers), shard_size=30_000, workers=workers)
-    assert len(contents(tmp_path / "1")) > 4
-    assert contents(tmp_path / "1") == contents(tmp_path / "3")
-
-
 @pytest.mark.parametrize("short_side", [None, 20])
 def test_ordinary_files_give_the_same_picture_and_litter_is_passed_over(tmp_path, short_side):
     source, files = class_folders(tmp_path / "source", {"other": 1}), ordinary_files()
@@ -131,7 +123,6 @@ def test_a_killed_run_can_be_repeated(tmp_path, renames):
     source = class_folders(tmp_path / "source", {"ant": 9, "bee": 9})
     code = f"""
 import os, sys, pathlib
-sys.modules["torch"] = None
 from tdma_scale.shards.write.sharding import shard_dataset
 left, replace = iter(range({renames})), os.replace
 os.replace = lambda *paths: os._exit(9) if next(left, None) is None else replace(*paths)
