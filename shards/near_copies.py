@@ -17,6 +17,7 @@ FINGERPRINT = np.dtype([("hash", "u1", 8), ("grey", "u1", SIDE * SIDE), ("colour
 
 Fingerprints = NDArray[np.void]
 Numbers = NDArray[np.intp]
+Thumbnails = tuple[Image.Image, Image.Image]
 
 # Saving a photo again moves its thumbnail by this much: grey levels, or a share of its contrast.
 _LEVELS, _SHARE = 0.8, 0.05
@@ -29,9 +30,7 @@ _ORDERS, _NEIGHBOURS = 16, 5  # each image is compared with this many others, in
 _CHUNK = 1 << 11  # images at a time, to stay in the processor's cache
 
 
-def thumbnails(
-    image: Image.Image, box: tuple[float, float, float, float] | None = None
-) -> tuple[Image.Image, Image.Image]:
+def thumbnails(image: Image.Image, box: tuple[float, float, float, float] | None = None) -> Thumbnails:
     """An RGB image's shapes in grey, and its colours more coarsely."""
     grey = image.convert("L").resize((SIDE, SIDE), Image.Resampling.BILINEAR, box, reducing_gap=4)
     return grey, image.resize((32, 32), Image.Resampling.NEAREST, box).reduce(8)

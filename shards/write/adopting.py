@@ -25,7 +25,7 @@ from tdma_scale.shards.sources.samples import (
 )
 from tdma_scale.shards.walking import is_litter
 from tdma_scale.shards.workers import Workers
-from tdma_scale.shards.write.checking import Rendering, check_image, digest
+from tdma_scale.shards.write.checking import Rendering, check_samples
 from tdma_scale.shards.write.records import (
     Contents,
     Shard,
@@ -120,13 +120,11 @@ def _tars_of_split(folder: Path, split: str) -> list[Path]:
 def _scan(path: Path, rendering: Rendering) -> Shard:
     samples, unlabelled = _samples(path)
     contents = Contents(unreadable=unlabelled)
-    for sample in samples:
-        try:
-            image = check_image(sample.read(), rendering)
-        except UnreadableImage as error:
-            contents.unreadable[sample.origin] = str(error)
-            continue
-        contents.add(sample, image, digest(image.data), sample.offset, sample.offset + sample.size)
+    for sample, image in zip(samples, check_samples(samples, rendering), strict=True):
+        if isinstance(image, str):
+            contents.unreadable[sample.origin] = image
+        else:
+            contents.add(sample, image, sample.offset, sample.offset + sample.size)
     return seal(path, contents)
 
 

@@ -20,7 +20,7 @@ def hold_out(
 ) -> tuple[list[Sample], list[Sample], dict[Sample, int]]:
     """The samples to train on, those held out, and each one's group, near-copies included."""
     seen = [surveyed[sample] for sample in samples]
-    digests = [one.digest for one in seen]
+    digests = [one.image.digest for one in seen]
     fingerprints = np.frombuffer(b"".join(one.image.fingerprint for one in seen), FINGERPRINT)
     copies = clusters(np.array(digests, np.uint64), fingerprints)
     groups = with_groups(copies, [sample.group for sample in samples]).tolist()

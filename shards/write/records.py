@@ -33,8 +33,8 @@ class Contents:
     clipped: list[str] = field(default_factory=list)  # origins
     unreadable: dict[str, str] = field(default_factory=dict)  # origin: why
 
-    def add(self, sample: Sample, image: CheckedImage, digest: int, offset: int, end: int) -> None:
-        self.rows.append((offset, len(image.data), end, digest))
+    def add(self, sample: Sample, image: CheckedImage, offset: int, end: int) -> None:
+        self.rows.append((offset, len(image.data), end, image.digest))
         self.origins.append(sample.origin)
         self.labels.append(sample.label)
         self.groups.append(sample.group)

@@ -184,8 +184,9 @@ def _write(
     pool: Workers,
 ) -> list[Shard]:
     samples = shuffled(chosen.splits[split], seed, "order")
-    surveyed = [chosen.surveyed.get(sample) for sample in samples]
-    if chosen.groups and split in (TRAIN, VAL):
+    of_train = split == TRAIN or (split == VAL and bool(chosen.groups))
+    surveyed = [chosen.surveyed[sample] for sample in samples] if chosen.surveyed and of_train else []
+    if chosen.groups and of_train:
         samples = [sample._replace(group=str(chosen.groups[sample])) for sample in samples]
     return write_shards(
         folder,

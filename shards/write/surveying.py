@@ -1,6 +1,6 @@
 """Checks images before any is written, for choices that depend on them all. None is then decoded again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -8,14 +8,13 @@ from typing import NamedTuple
 from tdma_scale.shards.images import UnreadableImage, quiet_decoders
 from tdma_scale.shards.sources.samples import Sample
 from tdma_scale.shards.workers import Workers
-from tdma_scale.shards.write.checking import CheckedImage, Rendering, check_image, digest
+from tdma_scale.shards.write.checking import CheckedImage, Rendering, check_samples, digest
 
 _JOB_IMAGES, _JOB_BYTES = 256, 20_000_000
 
 
 class Surveyed(NamedTuple):
     image: CheckedImage  # without its bytes
-    digest: int
     shrunk: Sample | None  # where they are, if they are not the source's
 
 
@@ -37,28 +36,24 @@ def survey(
     return usable, unreadable
 
 
-def prepared(sample: Sample, surveyed: Surveyed | None, rendering: Rendering) -> tuple[CheckedImage, int]:
-    """The image as it is to be stored, and the digest of its source."""
-    if surveyed is not None and surveyed.shrunk is not None:
-        return surveyed.image._replace(data=surveyed.shrunk.read()), surveyed.digest
-    data = sample.read()
-    found = digest(data)
-    if surveyed is not None and found == surveyed.digest:
-        return surveyed.image._replace(data=data), found
-    return check_image(data, rendering), found
+def recalled(samples: Sequence[Sample], surveyed: Sequence[Surveyed]) -> Iterator[CheckedImage | str]:
+    """`check_samples` for samples that have been surveyed."""
+    for sample, (image, shrunk) in zip(samples, surveyed, strict=True):
+        try:
+            data = (shrunk or sample).read()
+        except UnreadableImage as error:
+            yield str(error)
+            continue
+        unchanged = shrunk or digest(data) == image.digest
+        yield image._replace(data=data) if unchanged else "it changed while it was being sharded"
 
 
 @quiet_decoders()
 def _survey(job: tuple[Path, Sequence[Sample]], rendering: Rendering) -> list[Surveyed | str]:
-    results: list[Surveyed | str] = []
     with job[0].open("wb") as spool:
-        for sample in job[1]:
-            try:
-                data = sample.read()
-                image = check_image(data, rendering)
-            except UnreadableImage as error:
-                results.append(str(error))
-                continue
-            shrunk = None if image.data is data else Sample.spooled("", "", image.data, spool)
-            results.append(Surveyed(image._replace(data=b""), digest(data), shrunk))
-    return results
+
+        def kept(image: CheckedImage) -> Surveyed:
+            shrunk = Sample.spooled("", "", image.data, spool) if image.shrunk else None
+            return Surveyed(image._replace(data=b""), shrunk)
+
+        return [one if isinstance(one, str) else kept(one) for one in check_samples(job[1], rendering)]

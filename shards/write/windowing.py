@@ -24,6 +24,7 @@ from tdma_scale.shards.write.selection import grouped_by_class, shuffled
 _FEWEST, _MOST = 64, 512  # images that are measured; between these, an eighth of all
 _JOBS = 16
 _BLOCKS = 96  # of 3 × 3 pixels, measured along each side of an image
+_SAMPLED = 128  # single pixels, likewise
 _FAR = 4  # times the range of the other values
 _SATURATED = [2**bits - 1 for bits in (10, 12, 14, 15)]
 
@@ -95,18 +96,18 @@ def _extents(samples: Sequence[Sample], wanted: int) -> list[_Extent | None]:
 
 def _extent(pixels: NDArray[Any]) -> _Extent | None:
     """The range of an image's values, without hot, dead and missing pixels."""
-    rows, columns = (
-        (np.linspace(0, side - 3, min(side // 3, _BLOCKS)).astype(int)[:, None] + np.arange(3))
-        if side >= 3
-        else np.arange(side)[:, None]
-        for side in pixels.shape[:2]
-    )
-    blocks = pixels.take(rows, 0).take(columns, 2).transpose(0, 2, 4, 1, 3).astype(np.float64, order="C")
-    blocks = np.sort(blocks.reshape(-1, rows.shape[1] * columns.shape[1]))
-    values = blocks[np.isfinite(blocks)]
-    # A faulty pixel is outvoted in its block, where a small bright object is not.
-    medians = blocks[:, blocks.shape[1] // 2]
-    levels = np.unique(medians[np.isfinite(medians)] if np.isfinite(medians).any() else values)
+    medians = pixels
+    for axis, side in enumerate(pixels.shape[:2]):
+        if side >= 3:
+            # A faulty pixel is outvoted by its neighbours, where a small bright object is not.
+            starts = np.linspace(0, side - 3, min(side // 3, _BLOCKS)).astype(int)
+            one, two, three = (medians.take(starts + step, axis) for step in range(3))
+            medians = np.maximum(np.minimum(one, two), np.minimum(np.maximum(one, two), three))
+    values = pixels[:: -(-pixels.shape[0] // _SAMPLED), :: -(-pixels.shape[1] // _SAMPLED)]
+    values = np.concatenate([values.ravel(), medians.ravel()], dtype=np.float64)
+    values = values[np.isfinite(values)]
+    medians = medians[np.isfinite(medians)].astype(np.float64)
+    levels = np.unique(medians if len(medians) else values)
     if not len(levels):
         return None
     low, high = _without_fillers(levels)

@@ -11,12 +11,12 @@ from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tdma_scale.shards.images import UnreadableImage, quiet_decoders
+from tdma_scale.shards.images import quiet_decoders
 from tdma_scale.shards.sources.samples import Sample
 from tdma_scale.shards.workers import Workers
-from tdma_scale.shards.write.checking import LOSSLESS_UP_TO, Rendering
+from tdma_scale.shards.write.checking import LOSSLESS_UP_TO, Rendering, check_samples
 from tdma_scale.shards.write.records import Contents, Shard, seal
-from tdma_scale.shards.write.surveying import Surveyed, prepared
+from tdma_scale.shards.write.surveying import Surveyed, recalled
 
 # By default a split has enough shards to write and stream in parallel, within these sizes.
 USUAL_SHARDS, SMALLEST_SHARD, LARGEST_SHARD = 16, 1_000_000, 100_000_000
@@ -31,7 +31,7 @@ class _Job:
     first_key: int
     samples: Sequence[Sample]
     numbers: list[int]  # of their classes
-    surveyed: Sequence[Surveyed | None]
+    surveyed: Sequence[Surveyed]  # for each sample, or empty
 
 
 def shard_name(split: str, number: int) -> str:
@@ -43,7 +43,7 @@ def write_shards(
     split: str,
     samples: Sequence[Sample],
     numbers: Mapping[str, int],
-    surveyed: Sequence[Surveyed | None],
+    surveyed: Sequence[Surveyed],
     *,
     rendering: Rendering,
     shard_size: int | None,
@@ -106,18 +106,18 @@ def _tar_writer(file: BinaryIO) -> Any:
 @quiet_decoders()
 def _write(job: _Job, rendering: Rendering) -> Shard:
     contents = Contents()
+    images = recalled(job.samples, job.surveyed) if job.surveyed else check_samples(job.samples, rendering)
     with job.path.open("wb", buffering=_BUFFER) as file, _tar_writer(file) as tar:
-        entries = zip(job.samples, job.numbers, job.surveyed, strict=True)
-        for position, (sample, number, surveyed) in enumerate(entries, job.first_key):
-            try:
-                image, digest = prepared(sample, surveyed, rendering)
-            except UnreadableImage as error:
-                contents.unreadable[sample.origin] = str(error)
+        for position, (sample, number, image) in enumerate(
+            zip(job.samples, job.numbers, images, strict=True), job.first_key
+        ):
+            if isinstance(image, str):
+                contents.unreadable[sample.origin] = image
                 continue
             key = f"{position:09d}"
             offset = tar.tarstream.offset + tarfile.BLOCKSIZE
             # Two calls, because one would sort the members, and `offset` needs the image first.
             tar.write({"__key__": key, image.extension: image.data})
             tar.write({"__key__": key, "cls": b"%d" % number})
-            contents.add(sample, image, digest, offset, tar.tarstream.offset)
+            contents.add(sample, image, offset, tar.tarstream.offset)
     return seal(job.path, contents)

@@ -1,11 +1,14 @@
 import hashlib
+import io
 import json
 import subprocess
 import sys
+from contextlib import suppress
 
 import numpy as np
 import pytest
 import webdataset
+from PIL import Image
 
 from tdma_scale.errors import DatasetError
 from tdma_scale.results.metrics import shot_groups
@@ -14,6 +17,7 @@ from tdma_scale.shards.auditing import check_files, find_duplicates
 from tdma_scale.shards.dataset import open_dataset
 from tdma_scale.shards.images import UnreadableImage, open_upright_rgb
 from tdma_scale.shards.sources import classes
+from tdma_scale.shards.write.checking import Rendering, check_image
 from tdma_scale.shards.write.sharding import shard_dataset
 from tests.images import class_folders, encoded, ordinary_files, picture, write
 
@@ -77,6 +81,20 @@ def test_unreadable_files_are_listed_together_and_nothing_is_written(tmp_path):
     assert not (tmp_path / "new").exists()
     train = shard(source, tmp_path / "dataset", skip_unreadable=True).split("train")
     assert (train.samples, list(train.skipped)) == (6, ["ant/cut.jpg", "bee/empty.png", "bee/page.jpg"])
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+def test_no_damaged_file_passes_the_check_that_could_not_be_opened_later(kind, capfd):
+    sound, random, passed = encoded(picture(0, (90, 70)), kind), np.random.default_rng(0), 0
+    for trial in range(400):
+        data = bytearray(sound)
+        data[random.integers(200 if trial % 2 else len(data))] = random.integers(256)
+        with suppress(UnreadableImage):
+            shape = check_image(bytes(data), Rendering()).shape
+            passed += 1
+            assert np.asarray(Image.open(io.BytesIO(data)).convert("RGB")).shape[:2] == shape
+    assert 0 < passed < 400
+    assert capfd.readouterr().err == ""
 
 
 def test_splits_share_one_numbering_and_copies_are_reported(tmp_path):
