@@ -105,7 +105,7 @@ def _levels(values: NDArray[Any], black: float, white: float) -> NDArray[np.uint
     rows = max(1, _BAND // values[0].size)
     with np.errstate(over="ignore", invalid="ignore"):
         for top in range(0, len(values), rows):
-            band = values[top : top + rows].astype(exact)
+            band: NDArray[Any] = values[top : top + rows].astype(exact)
             band -= black
             band *= 255 / (white - black)
             # fmax, unlike clip, turns NaN to 0.

@@ -144,7 +144,7 @@ def _open(data: bytes) -> Image.Image:
     if data.startswith(_HEIF_BRANDS, 4) and b"avif" not in data[: int.from_bytes(data[:4])]:
         from pillow_heif import HeifImageFile  # used unregistered, which leaves Pillow as it was
 
-        return HeifImageFile(io.BytesIO(data))
+        return HeifImageFile(io.BytesIO(data))  # type: ignore[no-untyped-call]
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
     except UnidentifiedImageError:

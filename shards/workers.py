@@ -71,12 +71,12 @@ class Workers:
         def lend_a_process() -> None:
             while waiting and self._pool is None and seconds_left() < WORTH_A_PROCESS:
                 time.sleep(_TICK)
-            with self._starting:
-                if not waiting:
-                    return
-                pool = self._pool = self._pool or _start_pool(others)
             # A job's error is in its result. If no process starts, the caller does all the jobs.
             with suppress(Exception):
+                with self._starting:
+                    if not waiting:
+                        return
+                    pool = self._pool = self._pool or _start_pool(others)
                 # No job is held back for a process that is still importing.
                 pool.submit(_import, (work.func if isinstance(work, partial) else work).__module__).result()
                 take_jobs(lambda job: pool.submit(work, job).result())

@@ -50,13 +50,14 @@ class Origins:
 
 def index_bytes(index: Index, origins: Origins, class_ids: Sequence[str]) -> bytes:
     assert origins.fingerprints is not None
-    columns = {column.name: getattr(index, column.name) for column in fields(index)} | {
+    columns: dict[str, Any] = {column.name: getattr(index, column.name) for column in fields(index)}
+    columns |= {
         "path": np.frombuffer("\0".join(origins.paths).encode("utf-8", "surrogateescape"), np.uint8),
         "digest": origins.digests,
         "group": origins.groups,
         "fingerprint": origins.fingerprints.view(np.uint8).reshape(len(index), -1),
         # Only as far as the labels go, so that classes which later splits add change nothing here.
-        "class_ids": np.frombuffer(json.dumps(class_ids[: index.label.max() + 1]).encode(), np.uint8),
+        "class_ids": np.frombuffer(json.dumps(class_ids[: int(index.label.max()) + 1]).encode(), np.uint8),
     }
     # One key, because safetensors orders several at random and equal datasets should have equal checksums.
     return save(columns, metadata={"format": f"{FORMAT}.index/1"})

@@ -115,7 +115,7 @@ def _extent(pixels: NDArray[Any]) -> _Extent | None:
     low, high = values_near.min(), values_near.max()
     if levels[0] < low:
         low -= (high - low) / 8  # Padding will be black, and the darkest of the picture should not.
-    return _Extent(*map(float, (low, high, values.min(), values.max())), pixels.dtype.kind == "f")
+    return _Extent(low, high, values.min(), values.max(), pixels.dtype.kind == "f")
 
 
 def _without_fillers(levels: NDArray[np.float64]) -> tuple[float, float]:
