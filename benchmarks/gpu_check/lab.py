@@ -49,12 +49,15 @@ class Lab:
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
     def once[T](self, name: str, make: Callable[[], T]) -> T:
-        """What several checks need is made by the first, while the others wait."""
+        """What several checks need is made by the first, while the others wait. It is not tried twice."""
         with self._locks.setdefault(name, threading.Lock()):
             if name not in self._made:
+                self._made[name] = None
                 self._made[name] = make()
-            made: T = self._made[name]
-            return made
+            made: T | None = self._made[name]
+        if made is None:
+            raise Failed(f"it needs {name}, which failed in another check")
+        return made
 
     def inputs(self) -> Overrides:
         """The short run's dataset, and a text encoder that needs no download."""
@@ -67,7 +70,7 @@ class Lab:
             encoder = inputs.offline_encoder(self.new_folder())
             return {"data.root": self.shard(awkward_jpegs(self.new_folder())), "text.encoder": encoder}
 
-        return self.once("inputs", make)
+        return self.once("the short run's inputs", make)
 
     def shard(self, images: Path) -> str:
         from tdma_scale.shards.write.sharding import shard_dataset
@@ -78,7 +81,7 @@ class Lab:
 
     def reference(self, shared: Overrides) -> Trial:
         """The eager fp32 run in one process."""
-        return self.once(json.dumps(shared, sort_keys=True), lambda: self.train(shared, inspect=True))
+        return self.once(f"the reference run {dict(shared)}", lambda: self.train(shared, inspect=True))
 
     def train(
         self,

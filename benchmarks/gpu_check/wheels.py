@@ -22,7 +22,8 @@ def requirements() -> list[str]:
     """The project's own, without their lower bounds, which an older torch may rule out."""
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     listed = [*project["dependencies"], *project["optional-dependencies"]["deepspeed"], "pytest", "pip"]
-    return [re.sub(r">=[\w.]+", "", line) for line in listed]
+    # Triton 3.6's interpreter, which a rehearsal on a CPU uses, fails on a later NumPy.
+    return [*(re.sub(r">=[\w.]+", "", line) for line in listed), "numpy<2.4"]
 
 
 def resolve(wanted: list[str], options: argparse.Namespace) -> set[str]:

@@ -1,5 +1,6 @@
 """The command around the parts, and the wheels for a machine with no network."""
 
+import argparse
 import ensurepip
 import json
 import re
@@ -9,6 +10,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 
 from benchmarks.gpu_check import lab, wheels
 from benchmarks.gpu_check.outcomes import Failed
@@ -63,6 +65,14 @@ def test_a_process_that_hangs_is_ended(monkeypatch):
     with pytest.raises(Failed, match="had not ended"):
         lab.python(["-c", "import time; time.sleep(100)"])
     assert time.monotonic() - started < 30
+
+
+def test_what_checks_share_is_not_tried_again_after_it_failed(tmp_path):
+    shared = lab.Lab(argparse.Namespace(device=torch.device("cpu")), tmp_path)
+    with pytest.raises(ZeroDivisionError):
+        shared.once("a quotient", lambda: 1 / 0)
+    with pytest.raises(Failed, match="it needs a quotient, which failed in another check"):
+        shared.once("a quotient", lambda: 1)
 
 
 def test_wheels_come_first_but_never_replace_torch(tmp_path):

@@ -24,7 +24,7 @@ def fits(recipe: str, stages: list[str], pictures: str, classes: int, compile: b
     """Each stage is cut short and starts from random weights. Models and batches keep their size."""
     lab.inputs()
     settings: dict[str, Any] = {
-        "data.root": lab.once(f"{pictures} {classes}", partial(_dataset, pictures, classes, lab)),
+        "data.root": lab.once(f"{classes} classes of {pictures}", partial(_dataset, pictures, classes, lab)),
         "data.eval_split": "train",
         "data.download": "none",
         "model.pretrained": False,
