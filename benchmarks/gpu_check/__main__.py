@@ -91,11 +91,12 @@ def main() -> None:
     parser.set_defaults(json=Path("runs/gpu-check.json"))
     options = parser.parse_args()
     options.quick |= options.device.type != "cuda"
-    if options.device.type != "cuda":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    again = ["-m", __package__, *sys.argv[1:]]
+    if options.device.type != "cuda" and torch.cuda.is_available():  # too late to hide it from this process
+        os.execve(sys.executable, [sys.executable, *again], os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     with tempfile.TemporaryDirectory() as scratch:
         if options.wheels and wheels.INSTALLED not in os.environ:
-            sys.exit(wheels.run_with(options.wheels, Path(scratch), ["-m", __package__, *sys.argv[1:]]))
+            sys.exit(wheels.run_with(options.wheels, Path(scratch), again))
         os.environ.update(TDMA_SCALE_CACHE=f"{scratch}/cache", HF_HUB_OFFLINE="1")
         sys.exit(0 if run(options, Path(scratch)) else 1)
 

@@ -17,7 +17,7 @@ class Tolerance(NamedTuple):
     weights: float  # of any matrix, as a share of how far training moved it: one that never trained is at 1
 
 
-# On a CPU, another order of sums gives 1e-5 and 2e-4, and bfloat16 gives 5e-4 and 7e-3.
+# On a CPU, another order of sums gives up to 1e-5 and 2e-4, and bfloat16 8e-4 and 9e-3.
 FP32, HALF = Tolerance(0.001, 0.01), Tolerance(0.01, 0.1)
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.gpu_check.comparing import FP32, HALF, compare
+from benchmarks.gpu_check.comparing import FP32, HALF, STAGES, compare
 from benchmarks.gpu_check.lab import Lab, Overrides, Trial
 from benchmarks.gpu_check.outcomes import expect, require
 
@@ -36,7 +36,7 @@ def accelerate_launch(zero_stage: int, processes: int) -> list[str]:
 
 def same_on(processes: int) -> Overrides:
     """BatchNorm normalises over a rank's own rows, so it is held still where there are several ranks."""
-    return {"stages.representation.batch_norm": "frozen"} if processes > 1 else {}
+    return {f"stages.{stage}.batch_norm": "frozen" for stage in STAGES} if processes > 1 else {}
 
 
 def ddp(lab: Lab) -> str:

@@ -53,7 +53,6 @@ def check_scales(before: list[float], after: list[float]) -> None:
 
 
 def zero_3(lab: Lab) -> str:
-    lab.require_gpu()
     shared = same_on(ranks(lab))
 
     def train(**setup: Any) -> Trial:

@@ -53,7 +53,9 @@ def _speedup(lab: Lab, row: Row, peer: str, aim: float) -> str:
 
 
 def _verdict(lab: Lab, aim: str, met: bool) -> str:
-    return " (at a toy size)" if lab.options.quick else f" (aim: {aim}, {'met' if met else 'MISSED'})"
+    if lab.options.quick:
+        return " (a toy size, with nothing compiled)"
+    return f" (aim: {aim}, {'met' if met else 'MISSED'})"
 
 
 CHECKS = {"kernel": kernel, "loss": loss, "ResNeXt-50 step": step, "JPEG to optimizer step": jpeg_to_step}
