@@ -101,7 +101,7 @@ def triton_obstacle() -> str | None:
     return None
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _triton_suits(device: torch.device) -> bool:
     if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] < 8:
         return False
@@ -110,7 +110,7 @@ def _triton_suits(device: torch.device) -> bool:
     return obstacle is None
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _refusal(device: torch.device) -> str | None:
     if device.type == "cuda":
         return triton_obstacle()
