@@ -19,9 +19,10 @@ from benchmarks import inputs
 from benchmarks.harness import OURS, Row, arguments, report, side_by_side
 from benchmarks.loading import FINISH, cifar_in_memory, torch_loader
 from benchmarks.trainer import train, window_seconds
-from tdma_scale.model.backbones.building import BUILT_IN, feature_width
+from tdma_scale.model.backbones.small_nets import ConvNet, cifar_resnet18
 
 PEER, DRAWS, BATCH, PAPER_EPOCHS = "plain script", 30, 100, 200
+BACKBONES = {"convnet": ConvNet, "resnet18_cifar": cifar_resnet18}
 
 
 def plain_script(images: Path, backbone_name: str, device: torch.device) -> Callable[[], None]:
@@ -30,8 +31,8 @@ def plain_script(images: Path, backbone_name: str, device: torch.device) -> Call
         torch_loader(cifar, BATCH, shuffle=True, pin_memory=device.type == "cuda"),
         device.type == "cuda",
     )
-    backbone, classes = BUILT_IN[backbone_name](), max(cifar.targets) + 1
-    width = feature_width(backbone)
+    backbone, classes = BACKBONES[backbone_name](), max(cifar.targets) + 1
+    width = backbone.num_features
     head, projection = (
         nn.Linear(width, classes),
         nn.Identity() if on_gpu else nn.Linear(512, width, bias=False),
