@@ -2,9 +2,8 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import batched
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from tdma_scale.data.preprocessing import Preprocessing
 from tdma_scale.data.transforms import normalize
-from tdma_scale.distributed.devices import device_batch
+from tdma_scale.distributed.devices import device_batch, exact_fp32, power_of_two
 from tdma_scale.inference.network import Floats, Item, Load, in_order
 from tdma_scale.model.encoding import encode
 
@@ -21,8 +20,8 @@ CPU_PIXELS = 4 * 256**2  # in a batch whose activations stay in the processor's 
 
 
 def batch_rows(asked: int | None, image_size: int, device: torch.device) -> int:
-    fitting = max(1, CPU_PIXELS // image_size**2) if device.type == "cpu" else MOST_ROWS
-    return min(MOST_ROWS, 1 << fitting.bit_length() - 1, device_batch(asked, image_size, device))
+    fitting = CPU_PIXELS // image_size**2 if device.type == "cpu" else MOST_ROWS
+    return min(MOST_ROWS, power_of_two(fitting), device_batch(asked, image_size, device))
 
 
 def scoring_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -43,17 +42,6 @@ def evaluating(backbone: nn.Module) -> Iterator[None]:
         backbone.train()  # some timm layers cache tensors in eval mode, and drop them here
         for module, training in modes:
             module.training = training
-
-
-@contextmanager
-def _true_fp32() -> Iterator[None]:
-    """cuDNN otherwise rounds the inputs of float32 convolutions to ten bits."""
-    convolutions: Any = torch.backends.cudnn.conv
-    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
-    try:
-        yield
-    finally:
-        convolutions.fp32_precision = before
 
 
 def on_device(backbone: nn.Module, device: torch.device) -> nn.Module:
@@ -100,8 +88,7 @@ class EagerNetwork:
         if count < self.rows:
             images = torch.cat([images, images[:1].expand(self.rows - count, -1, -1, -1)])
         images = images.contiguous(memory_format=torch.channels_last)
-        exact = self._device.type == "cuda" and self._dtype == torch.float32
-        with evaluating(self._backbone), _true_fp32() if exact else nullcontext():
+        with evaluating(self._backbone), exact_fp32():
             features = self._encode(self._backbone, images, self._dtype)
             if flip:
                 features = (features + self._encode(self._backbone, images.flip(3), self._dtype)) / 2

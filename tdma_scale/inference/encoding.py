@@ -20,7 +20,6 @@ from tdma_scale.inference.eager import EagerNetwork
 from tdma_scale.inference.kept_features import KeptFeatures
 from tdma_scale.inference.network import Floats, Network
 from tdma_scale.model.classifier import Classifier
-from tdma_scale.model.digest import weights_digest
 from tdma_scale.shards.dataset import Dataset
 
 VERSION = 1  # part of the key: raise it when the same inputs would give other features
@@ -123,12 +122,11 @@ class SplitEncoder:
     def _network_key(self) -> str:
         config, stored = self.model.config, self.dataset.manifest.split(self.split)
         layers = asdict(config.architecture) | {"pretrained_from": None}
-        plugin = config.architecture.library == "plugin"
         return cache_key(
             VERSION,
             PIL.__version__,
             layers,
-            weights_digest(self.model.backbone) if plugin else self.digest,  # the first covers its code
+            self.digest,
             config.preprocessing,
             self.network.name,
             self.views,

@@ -61,7 +61,6 @@ class FrozenBackbone:
     def eager(self, dtype: torch.dtype, images: int = 0) -> Network:
         """With enough `images`, a GPU compiles it. Scoring gives none, to round as `predict` does."""
         preprocessing, device = self._config.preprocessing, self._device
-        in_half_on_gpu = device.type == "cuda" and dtype != torch.float32
         return EagerNetwork(
             self._module,
             preprocessing,
@@ -69,7 +68,7 @@ class FrozenBackbone:
             dtype,
             rows=batch_rows(self._device_batch, preprocessing.image_size, device),
             workers=self._workers,
-            compiled=in_half_on_gpu and self._work(images) >= WORTH_COMPILING_ON_A_GPU,
+            compiled=device.type == "cuda" and self._work(images) >= WORTH_COMPILING_ON_A_GPU,
         )
 
     def _work(self, images: int) -> float:

@@ -10,9 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tdma_scale.data.preprocessing import Preprocessing
 from tdma_scale.data.transforms import ImageAugment
-from tdma_scale.distributed.devices import device_batch
 from tdma_scale.distributed.processes import Processes
 from tdma_scale.errors import Diverged, UserError
 from tdma_scale.inference.cache import Cache, default_folder
@@ -42,9 +40,6 @@ class Reader:
     precision: str = "auto"  # the recipe's
     # The backbones whose features were asked for, by digest, with the number of images.
     _frozen: dict[str, int] = field(default_factory=dict, init=False, repr=False, compare=False)
-
-    def most_rows(self, preprocessing: Preprocessing) -> int:
-        return device_batch(self.device_batch, preprocessing.image_size, self.processes.device)
 
     def features(
         self,

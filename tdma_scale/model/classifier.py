@@ -39,7 +39,6 @@ class Classifier(nn.Module):
         return logits
 
     def backbone_digest(self) -> str:
-        """Of the weights as they are stored, so that the model's folder gives the same. A plug-in's code counts too."""
-        return weights_digest(stored_weights(self.backbone)) + str(
-            getattr(self.backbone, "plugin_source", "")
-        )
+        """Of the weights as they are stored, so that the model's folder gives the same."""
+        plugin_source: str = getattr(self.backbone, "plugin_source", "")
+        return weights_digest(stored_weights(self.backbone)) + plugin_source
