@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -65,9 +66,10 @@ def write_weights(weights: Weights, path: Path) -> None:
 def load_config(folder: str | Path) -> ModelConfig:
     stored = read_config(folder)
     try:
-        return ModelConfig(**vars(stored) | {"architecture": Architecture(**stored.architecture)})
+        fields: dict[str, Any] = {**vars(stored), "architecture": Architecture(**stored.architecture)}
     except TypeError as error:
         raise damaged_config(folder, error) from error
+    return ModelConfig(**fields)
 
 
 def load_model(folder: str | Path) -> Classifier:

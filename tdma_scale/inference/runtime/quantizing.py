@@ -42,6 +42,9 @@ def quantized(graph: bytes, precision: str, preprocessing: Preprocessing) -> byt
     Convolutions stay in float: in int8, ResNet-50's features moved several times as far, for little speed.
     """
     rewriter = _Rewriter(onnx.load_from_string(graph))
+    # Branches and loops read constants and tensors out of the rewriter's sight.
+    if rewriter.has_subgraphs:
+        return None
     return rewriter.quantized(probes(PROBES, preprocessing), MOST_NOISE[precision])
 
 
@@ -51,6 +54,7 @@ class _Rewriter:
     def __init__(self, model: Any) -> None:
         self._model, self._graph = model, Graph(model, "int8_")
         self._nodes = list(model.graph.node)
+        self.has_subgraphs = any(node.op_type in ("If", "Loop", "Scan") for node in self._nodes)
         self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
         self._makers = {name: node for node in self._nodes for name in node.output}
         self._readers = defaultdict(list)
@@ -101,15 +105,16 @@ class _Rewriter:
         graph, weight = self._graph, np.concatenate([layer.weight for layer in layers], 1)
         norm = self._own_norm(name, len(layers))
         shift, scale = _smoothing(low, high, weight) if norm else (np.zeros_like(low), np.ones_like(low))
-        low, high = min(((low - shift) / scale).min(), 0), max(((high - shift) / scale).max(), 0)
+        least = float(((low - shift) / scale).min(initial=0))
+        most = float(((high - shift) / scale).max(initial=0))
         # Rounding to steps of s adds noise of s / √12 to each input. This is the output's, for a range of 1.
         noise = np.linalg.norm(np.linalg.norm(weight, axis=1) * scale) / 255 / 12**0.5
         signal = np.median(np.linalg.norm(rows @ weight, axis=1))
         # After a GELU, a few tokens can be a thousand times as large as the others.
-        least_peak = np.float32(max(-LOPSIDED * low, 1e-3 * high, 1e-6))
+        least_peak = np.float32(max(-LOPSIDED * least, 1e-3 * most, 1e-6))
         row_range = np.median(((rows - shift) / scale).max(1).clip(min=least_peak)) * (1 + 1 / LOPSIDED)
-        by_row = noise * (high - low) > NOISE_WORTH_A_PASS * signal and 2 * row_range < high - low
-        if not noise * (row_range if by_row else high - low) <= most_noise * signal:
+        by_row = noise * (most - least) > NOISE_WORTH_A_PASS * signal and 2 * row_range < most - least
+        if not noise * (row_range if by_row else most - least) <= most_noise * signal:
             return False
         if norm:
             gain, offset = map(self._array, norm.input[1:])

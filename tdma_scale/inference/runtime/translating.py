@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -26,7 +26,9 @@ def float_graph(backbone: nn.Module, preprocessing: Preprocessing) -> bytes | No
     (image,) = probes(1, preprocessing)
     with evaluating(backbone):
         wanted = backbone(torch.from_numpy(image)).numpy().ravel()
-        writers = [lambda: traced(backbone, torch.from_numpy(image), opset_version=OPSET).model_proto]
+        writers: list[Callable[[], Any]] = [
+            lambda: traced(backbone, torch.from_numpy(image), opset_version=OPSET).model_proto
+        ]
         if vit := vision_transformer(backbone):
             writers.insert(0, lambda: vit_graph(vit, preprocessing.image_size))
         for write in writers:
