@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # On a machine with no network, name a Python that has the packages: make gpu-check GPU_PYTHON=python3
 GPU_PYTHON ?= $(BIN)/python
 
-.PHONY: install demo test lint gpu-check
+.PHONY: install demo test lint gpu-check gpu-wheels
 
 install: $(VENV)/.installed
 
@@ -24,12 +24,19 @@ demo: install
 	$(BIN)/tdma-scale demo
 
 test: install
-	$(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist loadgroup $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	@# import-linter follows neither links nor packages without __init__.py, so it reads a copy.
+	rm -rf build/imports && mkdir -p build/imports && cp -RL tdma_scale build/imports
+	cd build/imports && touch tdma_scale/kernels/__init__.py tdma_scale/shards/__init__.py \
+	&& PYTHONPATH=. $(abspath $(BIN))/lint-imports --no-cache --no-logo ../../pyproject.toml
 
 gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),install)
 	$(GPU_PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+gpu-wheels: install
+	$(BIN)/python -m benchmarks.gpu_check.wheels $(ARGS)

@@ -4,6 +4,7 @@ log_every: 10
 data:
   root: runs/demo/data
   image_size: 32
+  fit: crop
   images: {crop: padded, padding: 2, flip: false}
 model:
   backbone: resnet10t

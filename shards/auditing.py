@@ -14,6 +14,7 @@ from tdma_scale.shards.dataset import Dataset
 from tdma_scale.shards.format.manifest import Manifest, StoredFile
 from tdma_scale.shards.images import quiet_decoders
 from tdma_scale.shards.near_copies import FINGERPRINT, Fingerprints, Numbers, clusters
+from tdma_scale.shards.read.remote.waiting import Stop
 from tdma_scale.shards.workers import usable_cores
 from tdma_scale.shards.write.checking import Rendering, check_image
 
@@ -105,17 +106,18 @@ def stored_files(manifest: Manifest) -> list[StoredFile]:
 def check_files(dataset: Dataset) -> Iterator[tuple[StoredFile, str | None]]:
     """Read every file from its source, and yield it with what is wrong with it, if anything."""
     files = stored_files(dataset.manifest)
-    pool = ThreadPoolExecutor(usable_cores())
+    pool, stop = ThreadPoolExecutor(usable_cores()), Stop()
     try:
-        yield from zip(files, pool.map(partial(_fault, dataset), files), strict=True)
+        yield from zip(files, pool.map(partial(_fault, dataset, stop), files), strict=True)
     finally:
+        stop.set()  # frees the workers that wait for a server
         pool.shutdown(cancel_futures=True)
 
 
-def _fault(dataset: Dataset, file: StoredFile) -> str | None:
+def _fault(dataset: Dataset, stop: Stop, file: StoredFile) -> str | None:
     sha256, size = hashlib.sha256(), 0
     try:
-        with dataset.open_file(file) as stream:
+        with dataset.open_file(file, stop) as stream:
             while size <= file.bytes and (block := stream.read(_BLOCK)):
                 sha256.update(block)
                 size += len(block)

@@ -35,6 +35,8 @@ rows:
   manifold_mixup_text:
     set: {stages.representation.mix: manifold_mixup}
     paper: {f100: [38.60], f50: [43.22], f10: [59.35]}
+  # The authors' summed loss doubles the step. Twice the rate and half the decay do that with no text.
+  doubled: {set: {stages.representation: {augment: none, lr: 0.4, weight_decay: 5.0e-5}}, columns: [f100]}
   noise: {set: {stages.representation.augment: noise}, columns: [f100]}
   direct: {set: {stages.representation.augment: direct}, columns: [f100]}
   shuffled: {set: {stages.representation.augment: shuffled}, columns: [f100]}

@@ -22,6 +22,7 @@ from tdma_scale.data.transforms import normalize
 from tdma_scale.shards.dataset import Dataset
 from tdma_scale.shards.images import open_upright_rgb
 from tdma_scale.shards.read.reader import Reader
+from tdma_scale.shards.read.remote.waiting import Stop
 from tdma_scale.shards.sampling.plan import Rows
 
 SMALL_SIDE = 64  # Images of one shape up to this are cropped in batches, on the device.
@@ -68,7 +69,11 @@ class Pipeline:
         stored, size = dataset.manifest.split(split), preprocessing.image_size
         self._small = stored.fits(SMALL_SIDE)
         shape = stored.image_shape if self._small and stored.image_shape else [size, size]
-        if preprocessing.fit != "crop":  # Pillow fits each as it is decoded, exactly as for `predict`.
+        # Every fit gives a square image the same picture, so training takes those as they are stored.
+        self._as_stored = self._small and (
+            preprocessing.fit == "crop" or (views is not None and shape[0] == shape[1])
+        )
+        if not self._as_stored:  # Pillow fits each as it is decoded, exactly as for `predict`.
             self._small &= size <= SMALL_SIDE and (views is None or views.whole)
             shape = [size, size]
         self._shape = (*shape, 3)
@@ -94,7 +99,7 @@ class Pipeline:
 
     def _from_device(self, plan: Iterable[Rows]) -> Generator[tuple[Rows, torch.Tensor], None, None]:
         """Each image is decoded when it is first needed, and then kept for as long as the dataset is."""
-        form = self._preprocessing.window if self._preprocessing.fit == "crop" else self._preprocessing
+        form = self._preprocessing.window if self._as_stored else self._preprocessing
         splits, key = _HELD.setdefault(self._dataset, {}), (self._split, self.device, form)
         if key not in splits:
             count = len(self._dataset.index(self._split))
@@ -113,7 +118,7 @@ class Pipeline:
 
     def _stacked(self, files: list[bytes]) -> Pixels:
         """Small images that are to be cropped stay as stored. All others are as evaluation sees them."""
-        if self._small and self._preprocessing.fit == "crop":
+        if self._as_stored:
             return np.stack(
                 [np.asarray(open_upright_rgb(data, self._preprocessing.window)) for data in files]
             )
@@ -123,10 +128,10 @@ class Pipeline:
         """Every call to CUDA is made here, in the caller's thread, so none can break into a graph capture."""
         copies = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         pool = ThreadPoolExecutor(max(self._workers, 1), "tdma-decode")
-        reader = self._dataset.reader(self._split)
+        reader, patience = self._dataset.reader(self._split), Stop()  # which lets a signal end a wait
         try:
             for job in self._ahead(iter(plan), lambda rows: self._submit(rows, reader, pool), reader):
-                ready = [item for task in job.tasks for item in task.result()]
+                ready = [item for task in job.tasks for item in patience.result(task)]
                 if self._decode_on_device and self._views:
                     yield job.rows, crop_views_on_device(ready, job.rows.positions, self._views, self.device)
                 else:

@@ -36,4 +36,5 @@ class Sampler:
 
     def shares(self) -> ClassShares:
         self.probabilities(0)  # a faulty sampler is refused now, not at the first batch
-        return None if self.name == "instance" else self.probabilities
+        exact = self.name == "instance" and not register.sampler.methods["instance"].source
+        return None if exact else self.probabilities

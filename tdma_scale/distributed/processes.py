@@ -167,5 +167,6 @@ def _wait(work: Any) -> Any:
     """Unlike `work.wait()`, this lets a signal's handler run."""
     done = threading.Event()
     work.get_future().add_done_callback(lambda _: done.set())
-    done.wait()
+    while not done.wait(0.1):  # a signal that comes just as a wait begins does not end it
+        pass
     work.wait()

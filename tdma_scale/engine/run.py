@@ -38,6 +38,7 @@ from tdma_scale.runs.folder import RunFolder, record_faults
 from tdma_scale.runs.journal import Journal, check_trackers
 from tdma_scale.runs.record import Record, dataset_record, stage_record
 from tdma_scale.shards.dataset import Dataset
+from tdma_scale.shards.images import quiet_decoders
 from tdma_scale.terminal import remarks
 
 
@@ -51,6 +52,7 @@ def run(recipe: Recipe, relatives: Sequence[Path] = (), quiet: bool = False) -> 
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(exact_fp32())
+        stack.enter_context(quiet_decoders())
         processes = join(recipe)
         requests = stack.enter_context(StopRequests())
         stack.enter_context(_explaining_lost_peers())

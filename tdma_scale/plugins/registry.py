@@ -4,6 +4,7 @@ import difflib
 import inspect
 import pkgutil
 import sys
+from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -62,30 +63,36 @@ class Registry:
     def __init__(self, kind: str, home: str, offered: str) -> None:
         """`home` is the module or package of our own methods. It imports torch, so it waits for a look-up."""
         self.kind, self._home, self._offered = kind, home, tuple(offered.split())
-        self._methods: dict[str, Method] = {}
+        self._ours: dict[str, Method] = {}
+        self._outside: dict[str, Method] = {}
 
     def __call__[Factory: Callable[..., Any]](self, name: str) -> Callable[[Factory], Factory]:
-        if not isinstance(name, str):
+        if not isinstance(name, str) or name == "none":
             raise UserError(f'Give the {self.kind} a name, as in @register.{self.kind}("mine").')
         caller = sys._getframe(1)
         module = caller.f_globals.get("__name__", "")
         ours = module.startswith(self._home)
-        if not ours and (name == "none" or (name in self.methods and not self.methods[name].source)):
-            raise UserError(f"{name!r} is a built-in {self.kind}. Register yours under another name.")
 
         def add[Same: Callable[..., Any]](factory: Same) -> Same:
             source = None if ours else source_digest(caller, factory)
-            self._methods[name] = Method(name, factory, self._offered, module, source)
+            (self._ours if ours else self._outside)[name] = Method(
+                name, factory, self._offered, module, source
+            )
             return factory
 
         return add
 
+    @property
+    def methods(self) -> Mapping[str, Method]:
+        """An outsider's comes before ours of the same name, so that our adding one breaks no program."""
+        return ChainMap(self._outside, self.built_in)
+
     @cached_property
-    def methods(self) -> dict[str, Method]:
+    def built_in(self) -> dict[str, Method]:
         home = import_module(self._home)
         for module in pkgutil.iter_modules(getattr(home, "__path__", [])):
             import_module(f"{self._home}.{module.name}")
-        return self._methods
+        return self._ours
 
     def find(self, name: str, key: str) -> Method:
         if name not in self.methods:
@@ -95,9 +102,8 @@ class Registry:
             )
         return self.methods[name]
 
-    def forget(self, module: str) -> None:
-        for name in [name for name, method in self._methods.items() if method.module == module]:
-            del self._methods[name]
+    def forget(self, modules: Collection[str]) -> None:
+        self._outside = {name: one for name, one in self._outside.items() if one.module not in modules}
 
 
 def _near(name: str, known: Collection[str]) -> str:

@@ -71,7 +71,7 @@ class StageMethods:
             hook.check(options, f"{self.key}.hook_options.{name}")
             yield hook, options
         if stage.ema:
-            yield register.hook.methods["ema"], {"decay": stage.ema}
+            yield register.hook.built_in["ema"], {"decay": stage.ema}
 
     def _check(self) -> None:
         stage, key = self.stage, self.key

@@ -38,6 +38,7 @@ from tdma_scale.recipe.methods import StageMethods
 from tdma_scale.recipe.schema import Recipe
 from tdma_scale.results.metrics import Scores
 from tdma_scale.runs.checkpoints import Checkpoint, Tensors
+from tdma_scale.terminal import remarks
 
 STEPS_WORTH_COMPILING = 3000
 
@@ -224,7 +225,10 @@ class TrainedStage:
         compiled, on_gpu = self._recipe.compile, self._processes.device.type == "cuda"
         if compiled is None:
             compiled = on_gpu and not cached and schedule.steps >= STEPS_WORTH_COMPILING
-        compiled = compiled and not (on_gpu and triton_obstacle())
+        if compiled and on_gpu and (obstacle := triton_obstacle()):
+            compiled = False
+            if self._processes.is_main:
+                remarks.print(f"Stage {self._methods.name} is not compiled. {obstacle}")
         kind = Stepper
         if self._processes.engine == "deepspeed":
             from tdma_scale.engine.step.zero import ZeroStepper

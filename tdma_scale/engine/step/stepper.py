@@ -33,7 +33,9 @@ class Stepper:
         self._scaler = torch.amp.GradScaler(device, enabled=objective.compute_dtype == torch.float16)
         self._accelerator.gradient_accumulation_steps = schedule.accumulation
         self._arrange()
-        optimizer = build_optimizer(objective, methods, fused=device in ("cpu", "cuda"))
+        # Fused SGD leaves its momentum uninitialised if the loss scaler skips the first step.
+        fused = device in ("cpu", "cuda") and not self._scaler.is_enabled()
+        optimizer = build_optimizer(objective, methods, fused)
         names = {parameter: name for name, parameter in objective.named_parameters()}
         # In the optimizer's order, by which its state is numbered.
         self._trained = {names[one]: one for group in optimizer.param_groups for one in group["params"]}

@@ -51,6 +51,7 @@ class ZeroStepper(Stepper):
     def optimizer_state(self) -> dict[str, Any]:
         if not self._level:
             return super().optimizer_state()
+        self._link_state()
         keys, state = self._elementwise_keys(), {}
         for name, parameter in self._trained.items():
             state[name] = {
@@ -123,6 +124,17 @@ class ZeroStepper(Stepper):
             self._idle_pass(first)
         finally:
             del optimizer.step
+        self._link_state()
+
+    def _link_state(self) -> None:
+        """ZeRO 1 and 2 link all groups after stepping the first, when the others have no state yet."""
+        if self._level < 3:
+            for parameters, group in zip(
+                self._module.optimizer.bit16_groups, self._optimizer.param_groups, strict=True
+            ):
+                fragments.lazy_init_hp_params_optimizer_state(
+                    parameters, *group["params"], self._optimizer.state
+                )
 
     def _set_state(self, parameter: nn.Parameter, key: str, value: Tensor) -> None:
         if self._level == 3:

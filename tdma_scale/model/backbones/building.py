@@ -106,8 +106,9 @@ def _library_of(name: str) -> tuple[str, str]:
 
 
 def _registered(architecture: Architecture, pretrained: bool) -> nn.Module:
-    name, method = architecture.name, register.backbone.methods.get(architecture.name)
-    if method is None:
+    name, outside = architecture.name, architecture.library == "plugin"
+    method = register.backbone.methods.get(name) if outside else register.backbone.built_in[name]
+    if method is None or (outside and not method.source):
         raise UserError(
             f"This model's backbone, {name}, is a plug-in. Name its file with --plugin or in the recipe's "
             "`plugins`, or import it first."
