@@ -11,7 +11,12 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton, as torchvision does
 
-from tdma_scale.data.digits import shard_digits
+import numpy as np
+from PIL import Image
+from sklearn.datasets import load_digits
+
+from tdma_scale.data.digits import NAMES, shard_digits
+from tdma_scale.shards.write.sharding import shard_dataset
 from tests.runs import Runs
 
 
@@ -45,6 +50,20 @@ def digits(tmp_path_factory):
     dataset = tmp_path_factory.mktemp("digits") / "dataset"
     shard_digits(dataset)
     return dataset
+
+
+@pytest.fixture(scope="session")
+def odd_digits(tmp_path_factory):
+    """Sizes that no number of ranks divides: 7 classes, 173 training images and 101 test images."""
+    folder, digits = tmp_path_factory.mktemp("odd"), load_digits()
+    for digit, count in enumerate([71, 43, 23, 17, 11, 5, 3]):
+        rows = np.flatnonzero(digits.target == digit)
+        for split, chosen in (("train", rows[:count]), ("test", rows[-14 - (digit < 3) :])):
+            (place := folder / "images" / split / NAMES[digit]).mkdir(parents=True)
+            for row in chosen:
+                Image.fromarray((digits.images[row] * 15).astype("uint8")).save(place / f"{row}.png")
+    shard_dataset(folder / "images", folder / "dataset", workers=1)
+    return folder / "dataset"
 
 
 @pytest.fixture

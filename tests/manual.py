@@ -23,6 +23,9 @@ def run_examples(page, folder, numbers=False):
         part for block in blocks(page, "console") for part in re.split(r"^\$ ", block, flags=re.M)[1:]
     ]
     assert examples
+    for block in blocks(page, "python") + blocks(page, "yaml"):
+        if named := re.match(r"# (\w+\.(py|yaml))\n", block):  # a file that the page asks the reader to save
+            (folder / named[1]).write_text(block, encoding="utf-8")
     environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "COLUMNS": "200"}
     for example in examples:
         command, *shown = example.splitlines()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -22,7 +23,7 @@ RECIPE = {
     "precision": "fp32",
     "log_every": 4,
     "data": {"image_size": 16, "workers": 2, "images": {"crop": "padded", "padding": 1, "flip": False}},
-    "model": {"backbone": "convnet", "options": {"widths": [8, 16, 32], "pools": 2}},
+    "model": {"backbone": "convnet", "options": {"widths": [7, 17, 31], "pools": 2}},
     "text": {
         "encoder": TINY_BERT,
         "templates": ["a {}"],
@@ -36,7 +37,7 @@ RECIPE = {
 }
 NO_BATCH_NORM = {
     "data": {"image_size": 32},
-    "model": {"backbone": "test_convnext"},
+    "model": {"backbone": "test_convnext", "options": {"dims": [7, 11, 13, 17]}},
     "stages": {"representation": {"lr": 0.02}},
 }
 
@@ -77,6 +78,20 @@ class Runs:
 
     def checkpoints(self, name):
         return sorted((self.folder / name).glob("checkpoints/*.safetensors"))
+
+
+def stop_after(monkeypatch, steps):
+    """Ask for a stop during that step of the next run, counted over its stages."""
+    from tdma_scale.engine.step.hooks import Hooks
+
+    after, left = Hooks.after, iter(range(steps - 1, -1, -1))
+
+    def counting(self, step):
+        after(self, step)
+        if next(left, None) == 0:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Hooks, "after", counting)
 
 
 def free_port():

@@ -11,7 +11,9 @@ from tdma_scale import TextAugment
 from tests.runs import TINY_BERT, finish, start, torchrun
 
 PAGE = (Path(__file__).parents[1] / "docs/library.md").read_text(encoding="utf-8")
-LOOP, DDP, TRAINER = re.findall(r"```python\n(.*?)```", PAGE.replace('"clip"', repr(TINY_BERT)), re.DOTALL)
+FIT, LOOP, DDP, TRAINER = re.findall(
+    r"```python\n(.*?)```", PAGE.replace('"clip"', repr(TINY_BERT)), re.DOTALL
+)
 
 
 @pytest.mark.parametrize("example", [LOOP, TRAINER], ids=["loop", "trainer"])
@@ -29,6 +31,15 @@ def test_an_example_trains_the_projection(example, digits, tmp_path, monkeypatch
     ((augment, before),) = made
     assert 0 < float(names["loss"]) < 5
     assert not torch.equal(augment.projection.cpu(), before)
+
+
+def test_fit_and_predict_print_what_the_page_says(digits, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(
+        FIT.replace('"report": False', '"report": False, "stages.representation.epochs": 1'),
+        {"dataset": digits},
+    )
+    assert capsys.readouterr().out.splitlines()[-2:] == re.findall(r"  # (.*)", FIT)
 
 
 def test_the_ddp_example_keeps_ranks_together_on_different_samples(digits, tmp_path):

@@ -1,54 +1,41 @@
 """A run survives kills, signals and a full disk, and goes on as if it had never stopped."""
 
-import multiprocessing
+import itertools
 import random
 import shutil
 import signal
 import time
+from functools import partial
 
 import psutil
 import pytest
+import torch
 
-from tdma_scale.distributed.stopping import Stopped, StopRequests
+from tdma_scale.data.loader import TrainStream
+from tdma_scale.distributed.stopping import Stopped
 from tdma_scale.errors import UserError
-from tdma_scale.recipe.files import BUNDLED
 from tdma_scale.runs import checkpoints
-from tests.engine.children import train_in_child
-from tests.runs import NO_BATCH_NORM, accelerate, finish, start, torchrun, wait_until
+from tests.engine.children import CHILDREN, train_in_child
+from tests.runs import NO_BATCH_NORM, finish, start, stop_after, torchrun, wait_until
 
 TRAIN = ("-m", "tdma_scale.train")
 TIMINGS = ("images_per_second", "data_wait_share")
-
-
-@pytest.fixture(scope="module")
-def processes():
-    """Children start from a process that has done the imports, so twenty of them take seconds."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.engine.children"])
-    return context
-
-
-def stop_after(monkeypatch, steps):
-    answers = iter([0] * (steps - 1) + [signal.SIGTERM])
-    monkeypatch.setattr(StopRequests, "pending", lambda _: next(answers, 0))
 
 
 def untimed(log):
     return [{key: value for key, value in line.items() if key not in TIMINGS} for line in log]
 
 
-def test_twenty_kills_end_bit_identical(runs, processes):
+def test_twenty_kills_end_bit_identical(runs):
     stages = {"representation": {"epochs": 12, "mix": "mixup"}, "crt": {"epochs": 14, "augment": "text"}}
     settings = {"checkpoint": {"every_steps": 3}, "stages": stages}
     runs.train("whole", settings)
     recipe, folder, chance = runs.recipe("killed", settings), runs.folder / "killed", random.Random(0)
     inside_a_save = 0
     for kill in range(20):
-        saving = processes.Event()
+        saving = CHILDREN.Event()
         # Every other child lingers in a save, with half of the file written.
-        child = processes.Process(
-            target=train_in_child, args=(recipe, saving, chance.randint(2, 6), kill % 2)
-        )
+        child = CHILDREN.Process(target=train_in_child, args=(recipe, saving, chance.randint(2, 6), kill % 2))
         child.start()
         assert saving.wait(120)
         time.sleep(chance.uniform(0, 0.02))
@@ -77,23 +64,6 @@ def test_adamw_and_dropout_resume_exactly_in_either_stage(runs, monkeypatch, ste
         runs.train("stopped", NO_BATCH_NORM, settings)
     runs.train("stopped", NO_BATCH_NORM, settings)
     runs.assert_same_weights("whole", "stopped")
-
-
-def test_sigterm_saves_and_the_run_goes_on_under_other_engines(runs):
-    settings = NO_BATCH_NORM, {"log_every": 1, "stages": {"representation": {"epochs": 5}}}
-    runs.train("whole", *settings)
-    recipe, log = runs.recipe("moved", *settings), runs.folder / "moved/metrics.jsonl"
-    steps = 0
-    for launch in (torchrun(2), accelerate(2, "--config_file", BUNDLED / "launch/zero3.yaml")):
-        launcher = start(*launch, *TRAIN, recipe)
-        wait_until(lambda steps=steps: log.exists() and log.read_text().count("\n") > steps + 2, launcher)
-        max(psutil.Process(launcher.pid).children(), key=lambda rank: rank.pid).terminate()  # one rank only
-        assert "Saved representation at step" in finish(launcher, succeeds=False)
-        steps = len(runs.log("moved"))
-        assert runs.checkpoints("moved")[-1].name == f"representation.{steps:010}.safetensors"
-    runs.train("moved", *settings)
-    runs.assert_same_weights("whole", "moved", atol=1e-4)
-    assert [line["step"] for line in runs.log("moved")] == [line["step"] for line in runs.log("whole")]
 
 
 def test_a_killed_rank_ends_the_others_and_a_live_run_keeps_others_out(runs):
@@ -157,25 +127,6 @@ def test_resuming_reads_no_skipped_image(runs, monkeypatch):
     assert 5 * 27 <= len(read) <= 5 * 28  # an odd batch is padded by one row
 
 
-def test_changes_are_refused_by_name_and_new_stages_are_not(runs, monkeypatch, tmp_path):
-    from tdma_scale.data import digits
-
-    runs.train("run")
-    before = (runs.folder / "run/crt/model.safetensors").stat().st_mtime_ns
-    with pytest.raises(UserError, match=r"stages.crt.lr: was 0.1, is now 0.3"):
-        runs.train("run", {"stages": {"crt": {"lr": 0.3}}})
-    monkeypatch.setattr(digits, "IMBALANCE_FACTOR", 10)
-    digits.shard_digits(tmp_path / "other")
-    with pytest.raises(UserError, match="train split is not the same"):
-        runs.train("run", {"data": {"root": str(tmp_path / "other")}})
-    more = {
-        "log_every": 2,
-        "stages": {"again": {"train": "classifier", "start": "representation", "epochs": 1}},
-    }
-    assert list(runs.train("run", more)["stages"]) == ["representation", "crt", "again"]
-    assert (runs.folder / "run/crt/model.safetensors").stat().st_mtime_ns == before
-
-
 def test_nan_stops_the_run_and_its_remedy_works(runs):
     runs.train("run", {"stages": {"crt": None}})
     good = runs.weights("run", "representation")
@@ -189,14 +140,6 @@ def test_nan_stops_the_run_and_its_remedy_works(runs):
     runs.train("run", wild, tame)
     runs.train("fresh", wild, tame)
     runs.assert_same_weights("run", "fresh")
-
-
-def test_files_that_are_not_the_runs_are_left_alone(runs):
-    (runs.folder / "run/crt").mkdir(parents=True)
-    (runs.folder / "run/crt/notes.txt").write_text("mine")
-    with pytest.raises(UserError, match="would be overwritten"):
-        runs.train("run")
-    assert (runs.folder / "run/crt/notes.txt").read_text() == "mine"
 
 
 def test_nan_that_shows_only_in_evaluation_has_the_same_remedy(runs):
@@ -223,3 +166,75 @@ def test_every_file_of_a_run_has_the_permissions_of_the_umask(runs, monkeypatch)
     files = [*(runs.folder / "run").rglob("*.safetensors"), *(runs.folder / "run/features").iterdir()]
     assert {"checkpoints", "features", "crt"} <= {part for file in files for part in file.parts}
     assert {file.stat().st_mode for file in files} == {(runs.folder / "ordinary").stat().st_mode}
+
+
+def test_crt_resumes_on_the_statistics_that_it_began_with(runs, monkeypatch):
+    runs.train("whole", {"device_batch": 36})
+    stop_after(monkeypatch, 24 + 5)
+    with pytest.raises(Stopped):
+        runs.train("stopped", {"device_batch": 36})
+    runs.train(
+        "stopped", {"device_batch": 6}
+    )  # as another number of ranks would, this gives other statistics
+    runs.assert_same_weights("whole", "stopped", atol=1e-5)
+
+
+def test_a_stop_during_the_last_checkpoint_starts_no_other_stage(runs, monkeypatch):
+    save_file = checkpoints.save_file
+
+    def signalled(*arguments, **options):
+        signal.raise_signal(signal.SIGTERM)
+        save_file(*arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints, "save_file", signalled)
+        with pytest.raises(Stopped):
+            runs.train("stopped")
+    assert [path.name for path in runs.checkpoints("stopped")] == ["representation.0000000024.safetensors"]
+    assert {line["stage"] for line in runs.log("stopped")} == {"representation"}
+    runs.train("stopped")
+    runs.train("whole")
+    runs.assert_same_weights("whole", "stopped")
+
+
+def test_a_stop_ends_a_wait_for_data_and_saves(runs, monkeypatch):
+    batches = TrainStream.batches
+
+    def starving(self, start):
+        yield from itertools.islice(batches(self, start), 3)
+        signal.raise_signal(signal.SIGTERM)
+        time.sleep(600)
+
+    monkeypatch.setattr(TrainStream, "batches", starving)
+    monkeypatch.setattr("tdma_scale.engine.step.loop.DATA_PATIENCE", 0.5)
+    with pytest.raises(Stopped):
+        runs.train("run")
+    assert [path.name for path in runs.checkpoints("run")] == ["representation.0000000003.safetensors"]
+
+
+def test_fp16_resumes_with_its_loss_scale(runs, monkeypatch):
+    monkeypatch.setattr("tdma_scale.engine.run.choose_dtype", lambda *_: torch.float16)
+    # So large a scale overflows, and is halved for each step that is skipped.
+    monkeypatch.setattr(torch.amp, "GradScaler", partial(torch.amp.GradScaler, init_scale=2.0**20))
+    settings = {"stages": {"representation": {"max_steps": 12}, "crt": None}}
+    runs.train("whole", settings)
+    stop_after(monkeypatch, 9)
+    with pytest.raises(Stopped):
+        runs.train("stopped", settings)
+    assert (
+        checkpoints.read_checkpoint(runs.checkpoints("stopped")[0]).optimizer["loss_scale"]["scale"] < 2**20
+    )
+    runs.train("stopped", settings)
+    runs.assert_same_weights("whole", "stopped", ["representation"])
+
+
+@pytest.mark.parametrize("name", ["nadam", "rmsproptf", "adagrad", "madgrad", "lamb", "adafactor", "muon"])
+def test_timms_optimizers_resume_exactly(runs, monkeypatch, name):
+    stage = {"optimizer": name, "lr": 0.003, "max_steps": 5, "augment": "none"}
+    settings = {"data": {"eval_split": "none"}, "stages": {"representation": stage, "crt": None}}
+    runs.train("whole", settings)
+    stop_after(monkeypatch, 2)
+    with pytest.raises(Stopped):
+        runs.train("stopped", settings)
+    runs.train("stopped", settings)
+    runs.assert_same_weights("whole", "stopped", ["representation"])

@@ -61,5 +61,5 @@ def test_the_seed_alone_decides(kind):
 
 
 def test_an_unknown_kind_is_refused():
-    with pytest.raises(UserError, match="Choose from: .*noise"):
+    with pytest.raises(UserError, match=r"Choose from: .*noise"):
         select_deltas(make_bank(2, 2), "random", 0)

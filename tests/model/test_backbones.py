@@ -8,7 +8,7 @@ import timm
 import torch
 from PIL import Image
 
-from tdma_scale import load_model
+from tdma_scale import load_model, register
 from tdma_scale.data.preprocessing import Preprocessing, model_pixels
 from tdma_scale.data.transforms import normalize
 from tdma_scale.errors import UserError
@@ -101,3 +101,20 @@ def test_a_models_config_cannot_name_code_or_files_to_load(tmp_path, change):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(UserError, match=r"No backbone is named|cannot be among|unknown library"):
         load_model(tmp_path)
+
+
+def test_a_parameter_that_only_training_uses_still_trains():
+    @register.backbone("noisy")
+    class Noisy(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = torch.nn.BatchNorm1d(3)
+            self.noise, self.never = torch.nn.Parameter(torch.ones(3)), torch.nn.Parameter(torch.ones(3))
+
+        def forward(self, images):
+            features = self.norm(images.mean((2, 3)))
+            return features + self.noise * torch.randn_like(features) if self.training else features
+
+    backbone = create_backbone("noisy", pretrained=False, image_size=8, options={})[0]
+    assert {name for name, _ in backbone.named_parameters()} == {"noise", "norm.weight", "norm.bias"}
+    assert backbone.norm.num_batches_tracked == 0

@@ -1,5 +1,4 @@
 import re
-from pathlib import Path
 
 import pytest
 
@@ -8,6 +7,7 @@ from tdma_scale.recipe.files import BUNDLED, bundled_files
 from tdma_scale.recipe.loading import load_recipe, settings
 from tdma_scale.recipe.schema import Recipe, Stage
 from tdma_scale.recipe.sweeps import load_sweep
+from tests.manual import DOCS
 
 CLEAN = "base: imagenet_lt_crt.yaml\noutput: runs/café\nstages:\n  crt: {lr: 0.001, epochs: 3}\n"
 
@@ -72,12 +72,43 @@ def test_a_recipe_reads_the_same_however_it_was_saved(tmp_path, saved):
         ("seed", "key=value"),
         ("stages.representation=null", "untrained backbone"),
         ("stages.crt.milestones.0=0.3", "is a list"),
+        ("stages.crt.lr=???", r"stages.crt.lr is \?\?\?"),
+        (f"stages.{'é' * 101}.train=all", "Keep it to 200 bytes"),
+        ("data.root=user:hunter2@host/ds", "^(?!.*hunter2)"),
         ("stages.crt.images.cutout=abc", "stages.crt.images.cutout"),
     ],
 )
 def test_a_mistake_is_named(override, message):
     with pytest.raises(UserError, match=message):
         load_recipe("imagenet_lt_crt", [override])
+
+
+@pytest.mark.parametrize(
+    ("stages", "message"),
+    [
+        ("{represenation: {epochs: 1}}", "Did you mean representation"),
+        ("{represenation: {train: all}}", "Did you mean representation"),
+        ("{CRT: {train: classifier}}", "Did you mean crt"),
+        ("{represenation: null}", "Did you mean representation"),
+        ("{extra: {epochs: 1}}", "set stages.extra.train too"),
+        ("{extra: {}}", "set stages.extra.train too"),
+        ("\n  crt:\n", "stages.crt is empty"),
+        ("\n  crt:\n    epochs: ???\n", r"stages.crt.epochs is \?\?\?"),
+    ],
+)
+def test_a_file_cannot_add_or_drop_a_stage_by_mistake(tmp_path, stages, message):
+    (tmp_path / "mine.yaml").write_text(f"base: imagenet_lt_crt.yaml\nstages: {stages}")
+    with pytest.raises(UserError, match=message):
+        load_recipe(tmp_path / "mine.yaml")
+
+
+def test_a_stage_needs_a_key_and_may_be_named_after_another(tmp_path):
+    (tmp_path / "bare.yaml").write_text("data: {root: somewhere}\nstages: {first: {}}")
+    with pytest.raises(UserError, match=r"stages.first is empty"):
+        load_recipe(tmp_path / "bare.yaml")
+    names = ["crt2", "crt_text", "representation-b", "lws"]
+    recipe = load_recipe("imagenet_lt_crt", {f"stages.{name}.train": "classifier" for name in names})
+    assert list(recipe.stages) == ["representation", "crt", *names]
 
 
 def test_a_key_given_twice_is_refused(tmp_path):
@@ -87,7 +118,7 @@ def test_a_key_given_twice_is_refused(tmp_path):
 
 
 def test_the_manual_has_every_key():
-    manual = (Path(__file__).parents[2] / "docs/recipes.md").read_text(encoding="utf-8")
+    manual = "".join((DOCS / page).read_text(encoding="utf-8") for page in ("recipes.md", "images.md"))
     documented = set(re.findall(r"`([\w.]+)`", " ".join(re.findall(r"^\|[^|]*", manual, re.MULTILINE))))
     keys = {key.removeprefix("stages.s.") for key, _, _ in settings(Recipe(stages={"s": Stage()}))}
     assert keys - documented == set()

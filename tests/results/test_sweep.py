@@ -2,13 +2,14 @@ import csv
 import shutil
 
 import pytest
+import torch
 import yaml
 
 from tdma_scale.cli.comparing import sweep
 from tdma_scale.errors import UserError
 from tdma_scale.recipe.sweeps import load_sweep
 from tdma_scale.results.sweep_table import Outcome, as_csv, as_latex, as_markdown, summarise
-from tests.runs import accelerate, finish, start
+from tests.engine.children import on_ranks, sweep_counting_groups
 
 
 def outcomes(row, accuracies, paper=()):
@@ -70,6 +71,8 @@ def test_on_several_ranks_a_shared_failure_is_survived_and_a_lone_one_ends_the_j
         shard.write(b"altered")  # one record, which only one rank reads first
     rows = {
         "nan": {"set": {"stages.representation.lr": 1e30}},
+        "missing": {"set": {"data.root": str(runs.folder / "nowhere")}},
+        "unscored": {"set": {"data.eval_split": "tset"}},
         "good": {},
         "lone": {"set": {"data.root": str(damaged), "stages.representation.lr": 0.05}},
         "after": {},
@@ -81,10 +84,29 @@ def test_on_several_ranks_a_shared_failure_is_survived_and_a_lone_one_ends_the_j
         "rows": rows,
     }
     (runs.folder / "sweep.yaml").write_text(yaml.safe_dump(grid, sort_keys=False))
-    said = finish(
-        start(*accelerate(2), "--no_python", "tdma-scale", "sweep", runs.folder / "sweep.yaml"),
-        succeeds=False,
-    )
+    statuses, said = on_ranks(2, runs.folder, sweep_counting_groups, runs.folder / "sweep.yaml")
+    assert statuses == [1, 1], said
     assert "train-000000.tar is altered" in said
+    assert said.count("\n0 new groups") == 2 * 4  # in every cell but the first
     assert runs.results("grid/good/seed0")["processes"] == 2
     assert not (runs.folder / "grid/after").exists()
+
+
+def test_every_cell_is_compiled_however_many_there_are(runs, monkeypatch):
+    compile_module, graphs = torch.nn.Module.compile, []
+
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(
+        torch.nn.Module, "compile", lambda self, **_: compile_module(self, backend=backend, fullgraph=True)
+    )
+    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 2)
+    short = {"compile": True, "stages": {"representation": {"max_steps": 1, "augment": "none"}, "crt": None}}
+    rows = {str(size): {"set": {"model.options.widths": [size]}} for size in (3, 4, 5)}
+    (file := runs.folder / "sweep.yaml").write_text(
+        yaml.safe_dump({"recipe": runs.recipe("base", short).name, "rows": rows})
+    )
+    sweep(str(file), [f"output={runs.folder / 'grid'}", "seeds=[0]"])
+    assert len(graphs) == 3

@@ -76,9 +76,10 @@ while True:
         ((BIN / "tdma-scale", "inspect"), "s3", "", signal.SIGINT),
         ((BIN / "tdma-scale", "inspect"), "hf", "safetensors$", signal.SIGINT),
         ((BIN / "tdma-scale", "verify"), "http", "tar$", signal.SIGTERM),
+        ((BIN / "tdma-scale", "verify"), "http", "tar$", signal.SIGINT),
         ((sys.executable, "-c", NEVER_CLOSED), "http", "tar$", signal.SIGINT),
     ],
-    ids=["first contact", "index", "shard", "a reader never closed"],
+    ids=["first contact", "index", "shard", "shard, Ctrl-C", "a reader never closed"],
 )
 def test_a_signal_ends_the_process(digits, tmp_path, monkeypatch, command, service, stalled, stop):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
