@@ -103,6 +103,8 @@ def triton_obstacle() -> str | None:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _triton_suits(device: torch.device) -> bool:
+    if _is_interpreted(device):
+        return True
     if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] < 8:
         return False
     if obstacle := triton_obstacle():

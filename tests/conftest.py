@@ -1,6 +1,7 @@
 import os
 import tarfile
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -9,7 +10,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and sta
 import torch
 
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton, as torchvision does
+    # Before anything else imports Triton. Left set, it would send every run through the slow interpreter.
+    with patch.dict(os.environ, TRITON_INTERPRET="1"):
+        import triton.language  # noqa: F401
 
 import numpy as np
 from PIL import Image

@@ -62,6 +62,19 @@ def test_auto_on_a_gpu(compiler, capability, chosen, remarks, compiled, monkeypa
     assert caplog.text.count("Triton needs a C compiler") == remarks
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels are not interpreted here")
+def test_auto_on_a_cpu_launches_the_kernels_only_in_the_interpreter(monkeypatch):
+    from tdma_scale.kernels.gpu.augment import _augment_kernel
+
+    launches = []
+    monkeypatch.setattr(_augment_kernel, "pre_run_hooks", [lambda *_, **__: launches.append(1)])
+    inputs = torch.zeros(1, 4), torch.tensor([0]), nn.Linear(4, 2)
+    TextAugment(torch.zeros(2, 3, 4), 4, draws=2).loss(*inputs)
+    monkeypatch.delenv("TRITON_INTERPRET")
+    TextAugment(torch.zeros(2, 3, 4), 4, draws=2).loss(*inputs)
+    assert launches == [1]
+
+
 def test_asking_for_triton_where_it_cannot_run_is_refused(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     inputs = torch.zeros(1, 4), torch.tensor([0]), torch.zeros(1, 3, 4), None, torch.tensor(0)
