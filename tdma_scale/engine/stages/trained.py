@@ -228,7 +228,7 @@ class TrainedStage:
         if compiled and on_gpu and (obstacle := triton_obstacle()):
             compiled = False
             if self._processes.is_main:
-                remarks.print(f"Stage {self._methods.name} is not compiled. {obstacle}")
+                remarks.print(f"Stage {self._methods.name} is not compiled: {obstacle}.")
         kind = Stepper
         if self._processes.engine == "deepspeed":
             from tdma_scale.engine.step.zero import ZeroStepper
