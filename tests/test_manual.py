@@ -15,6 +15,17 @@ def test_the_examples_print_what_the_page_shows(page, digits, tmp_path, monkeypa
     run_examples(page, tmp_path)
 
 
+def test_own_data_on_real_photos(real_data, tmp_path):
+    waste = real_data("photo-sets-waste") / "photo-sets/waste"
+    for folder in (waste / "train").iterdir():
+        (copies := tmp_path / "photos" / folder.name).mkdir(parents=True)
+        files = sorted(folder.iterdir())
+        for file in files[: max(8, len(files) // 12)]:
+            shutil.copy(file, copies)
+    shutil.copy(min((waste / "test/glass").iterdir()), tmp_path / "new.jpg")
+    run_examples("own-data.md", tmp_path)
+
+
 def test_every_link_leads_to_a_page_and_heading():
     for page in [*DOCS.glob("*.md"), *DOCS.parent.glob("*.md")]:
         for file, anchor in re.findall(
