@@ -16,6 +16,7 @@ $(VENV)/.installed: pyproject.toml .python-version
 	  $(PYTHON) -m venv $(if $(wildcard $@),--clear) $(VENV) 2>/dev/null \
 	  || uv venv -q --seed $(if $(wildcard $@),--clear,--allow-existing) -p $(PYTHON_VERSION) $(VENV) 2>/dev/null \
 	  || { echo "Install Python $(PYTHON_VERSION) with its venv module, or install uv, which fetches it." >&2; exit 1; }; }
+	@$(BIN)/python -m pip -V >/dev/null 2>&1 || $(BIN)/python -m ensurepip >/dev/null
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable '.[dev]'
 	touch $@

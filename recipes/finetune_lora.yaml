@@ -4,7 +4,7 @@ output: runs/finetune_lora
 stages:
   lora:
     train: lora  # `all` trains every weight: set backbone_lr to 1e-5 with it
-    images: {crop: padded, padding: 8}  # nothing is cut away or mirrored
+    images: {crop: padded}  # shifted by a few pixels, and never mirrored
     epochs: 5
     min_steps: 100
     batch_size: null

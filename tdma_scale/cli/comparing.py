@@ -33,22 +33,18 @@ def sweep(
         remarks.print(f"Rows and columns that set {', '.join(loaded.shadowed)} keep their own values.")
 
     from tdma_scale.engine.launch.joining import leaving
-    from tdma_scale.engine.sweeping import run_sweep
-    from tdma_scale.results.sweep_table import FORMATS, summarise
-    from tdma_scale.runs.files import RUN
-    from tdma_scale.runs.sweep_tables import check_tables, write_tables
+    from tdma_scale.engine.sweeping import prepare_sweep, run_sweep
+    from tdma_scale.results.sweep_table import FORMATS, render_tables
+    from tdma_scale.runs.sweep_tables import write_tables
     from tdma_scale.shards.sources.samples import itemise
 
     is_main = os.environ.get("RANK", "0") == "0"
-    # Where cells have run before, a table that is unknown may still be the very one that they give.
-    if is_main and not any((cell.recipe.output_folder / RUN).exists() for cell in loaded.cells):
-        check_tables(loaded.output, [file for file, _ in FORMATS.values()])
     with leaving():
-        outcomes, failures = run_sweep(loaded)
+        outcomes, failures = run_sweep(prepare_sweep(loaded) if is_main else loaded)
     if is_main:
-        lines = summarise(outcomes)
-        print(FORMATS[kind][1](lines), end="")
-        write_tables(loaded.output, {file: render(lines) for file, render in FORMATS.values()})
+        tables = render_tables(outcomes)
+        print(tables[FORMATS[kind][0]], end="")
+        write_tables(loaded.output, tables)
     if failures:
         raise UserError(
             f"{len(failures)} of {len(outcomes)} cells failed. The same command tries them again.\n"

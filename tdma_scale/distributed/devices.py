@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -59,11 +60,14 @@ def unusable_gpu() -> str | None:
 @contextmanager
 def exact_fp32() -> Iterator[None]:
     """By default cuDNN rounds the inputs of fp32 convolutions to 10 bits (TF32)."""
-    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    cudnn: Any = torch.backends.cudnn
+    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    cudnn.allow_tf32 = False  # PyTorch's compiler reads this older flag, which must agree with those two
     try:
         yield
     finally:
-        torch.backends.cudnn.allow_tf32 = before
+        cudnn.allow_tf32 = before[0] == "tf32"
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
 
 
 def gpu_memory(device: torch.device) -> int:

@@ -41,7 +41,7 @@ def load_plugins(files: Sequence[str | Path]) -> None:
         _named.extend(paths)
     finally:
         for name in sys.modules.keys() - before:
-            file = users_file(sys.modules[name])
+            file = users_file(name, vars(sys.modules[name] or object).get("__file__"))
             if file and any(file.is_relative_to(path.parent) for path in paths):
                 _modules.add(name)
                 _sources[file] = file.read_bytes()

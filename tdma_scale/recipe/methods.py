@@ -29,12 +29,21 @@ class StageMethods:
 
     @property
     def uses_text(self) -> bool:
-        return self.draws_from_text or self.stage.text_anchor > 0 or self.stage.text_pull > 0
+        return self.draws_from_text or self.stage.text_anchor > 0 or self.needs_text_directions
+
+    @property
+    def needs_text_directions(self) -> bool:
+        """An augmentation that also takes `text_pull` needs no text while that is 0."""
+        method = self.augmentation
+        if method is None or not method.takes("text_directions"):
+            return False
+        return self.stage.text_pull > 0 or not method.takes("text_pull")
 
     @property
     def needs_cached_features(self) -> bool:
+        method = self.augmentation
         return self.stage.standardize or (
-            self.augmentation is not None and self.augmentation.takes("features")
+            method is not None and any(map(method.takes, ("features", "labels")))
         )
 
     @property

@@ -118,6 +118,12 @@ FORMATS: dict[str, tuple[str, Callable[[Sequence[Line]], str]]] = {
 }
 
 
+def render_tables(outcomes: Sequence[Outcome]) -> dict[str, str]:
+    """Each format's text, by the name of its file."""
+    lines = summarise(outcomes)
+    return {file: render(lines) for file, render in FORMATS.values()}
+
+
 def _cells(lines: Sequence[Line], escape: Callable[[str], str]) -> list[list[str]]:
     several_baselines = len({line.baseline for line in lines}) > 1
     with_paper = any(line.paper for line in lines)

@@ -11,7 +11,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from tdma_scale.model.stored import CONFIG_NAME, WEIGHTS_NAME
+from tdma_scale import register
+from tdma_scale.model.stored import CONFIG_NAME, WEIGHTS_NAME, read_config
+from tdma_scale.plugins.registry import Method
 from tdma_scale.recipe.loading import settings
 from tdma_scale.recipe.methods import StageMethods
 from tdma_scale.recipe.schema import Recipe, Stage
@@ -26,13 +28,20 @@ def stage_record(recipe: Recipe, name: str, dataset: Record) -> Record:
     record = settings_record(recipe, name) | dataset
     for stage in lineage(recipe, name):
         methods = StageMethods(recipe, stage)
-        record |= {f"the source of the plug-in {one.name}": one.source for one in methods.plugins()}
+        plugins = methods.plugins() + _starts_backbone(recipe, stage)
+        record |= {f"the source of the plug-in {one.name}": one.source for one in plugins}
+        record |= plugins_record(stage, [one.name for one in methods.plugins()])
         if methods.uses_text:
             record |= _local_model("the text encoder", recipe.text.encoder)
         if methods.stage.start == "none":
             record |= _local_model("the backbone", recipe.model.backbone)
         record |= start_record(recipe, stage)
     return record
+
+
+def plugins_record(stage: str, names: list[str]) -> Record:
+    """A plug-in may take the name of a built-in method, so the settings alone do not say which ran."""
+    return {f"the choice of plug-ins in stage {stage}": names}
 
 
 def settings_record(recipe: Recipe, name: str) -> Record:
@@ -115,6 +124,16 @@ def _read_digest(path: Path, *_version: int) -> str:
     """A sweep asks about the same weights for every cell."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _starts_backbone(recipe: Recipe, name: str) -> list[Method]:
+    """The plug-in, if any, that is the backbone of another run's model."""
+    folder = start_folder(recipe, name)
+    if folder is None or recipe.stages[name].start in recipe.stages or not (folder / CONFIG_NAME).is_file():
+        return []
+    stored = read_config(folder).architecture
+    method = register.backbone.methods.get(stored["name"]) if stored["library"] == "plugin" else None
+    return [method] if method else []
 
 
 def _local_model(what: str, name: str) -> Record:

@@ -13,8 +13,8 @@ from tdma_scale.runs.record import file_digest
 WRITTEN = ".tdma-scale-tables.json"  # digests of the tables that were saved last
 
 
-def check_tables(folder: Path, names: Iterable[str], also: Iterable[str] = ()) -> None:
-    own = set(also)
+def check_tables(folder: Path, names: Iterable[str]) -> None:
+    own = set()
     with suppress(FileNotFoundError, ValueError):
         own.update(json.loads((folder / WRITTEN).read_bytes()))
     for path in (folder / name for name in names):
@@ -22,14 +22,23 @@ def check_tables(folder: Path, names: Iterable[str], also: Iterable[str] = ()) -
             raise UserError(f"{path} is not as a sweep left it, and is kept. Move it, or set another output.")
 
 
+def recognise_tables(folder: Path, tables: Mapping[str, str]) -> None:
+    """Version 1 kept no digests, so its tables are known by being what its cells give."""
+    if not (folder / WRITTEN).exists():
+        write_text(folder / WRITTEN, json.dumps(_digests(tables)))
+
+
 def write_tables(folder: Path, tables: Mapping[str, str]) -> None:
-    digests = [sha256(text.encode()).hexdigest() for text in tables.values()]
-    check_tables(folder, tables, also=digests)
+    check_tables(folder, tables)
     folder.mkdir(parents=True, exist_ok=True)
     # The old digests stay, so that a kill between two files leaves none that is unknown.
     write_text(
         folder / WRITTEN,
-        json.dumps([*digests, *filter(None, (file_digest(folder / name) for name in tables))]),
+        json.dumps([*_digests(tables), *filter(None, (file_digest(folder / name) for name in tables))]),
     )
     for name, text in tables.items():
         write_text(folder / name, text)
+
+
+def _digests(tables: Mapping[str, str]) -> list[str]:
+    return [sha256(text.encode()).hexdigest() for text in tables.values()]

@@ -151,6 +151,18 @@ def test_three_ranks_resume_bit_identically_in_each_stage(odd, environment):
     odd.assert_same_weights("whole", "stopped")
 
 
+def test_a_hook_that_freezes_and_a_term_that_comes_and_goes_resume_on_two_ranks(odd):
+    stage = {"batch_size": 37, "loss": "occasional", "hooks": ["thawing"], "augment": "none"}
+    settings = NO_BATCH_NORM, PLUGINS | {"log_every": 1, "stages": {"representation": stage, "crt": None}}
+    odd.train("whole", *settings)
+    for stop_after in (2, None):
+        train_on(2, odd, odd.recipe("ranks", *settings), stop_after=stop_after)
+    odd.assert_same_weights("whole", "ranks", ["representation"], atol=ROUNDING)
+    whole, ranks = ([line.get("rare", 0) for line in odd.log(name)] for name in ("whole", "ranks"))
+    assert ranks == pytest.approx(whole, abs=1e-4)
+    assert min(whole) == 0 < max(whole)
+
+
 def test_zero_in_bf16_with_batch_norm_equals_ddp(odd):
     for name, environment in (("zero3", zero(3)), ("ddp", {})):
         launched = environment | {"ACCELERATE_MIXED_PRECISION": "bf16"}

@@ -1,5 +1,7 @@
 """One plug-in of each kind, as a researcher would write them. Tests copy this file out of the checkout."""
 
+import copy
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -109,3 +111,24 @@ class ChannelsLast:
         next(
             layer for layer in event.backbone.modules() if isinstance(layer, nn.Conv2d)
         ).register_forward_hook(check)
+
+
+@register.hook("thawing")
+class Thawing(nn.Module):
+    """It refers to the model, keeps a copy of a part, and freezes the backbone for the first epoch."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.teacher = model, copy.deepcopy(model.backbone)
+
+    def on_epoch_start(self, event):
+        self.model.backbone.requires_grad_(event.epoch > 0)
+
+
+@register.loss("occasional")
+class Occasional(nn.Module):
+    """One of its terms comes up only with a rare class."""
+
+    def forward(self, logits, labels):
+        terms = {"fit": functional.cross_entropy(logits, labels, reduction="none")}
+        return terms | {"rare": (labels == 6) * terms["fit"]} if (labels == 6).any() else terms

@@ -78,7 +78,7 @@ def test_a_bank_goes_through_the_fused_loss(runs, mine, monkeypatch):
 def test_a_changed_plugin_or_helper_of_it_is_another_input(runs, mine):
     helper = mine.with_name("my_helper.py")
     helper.write_text("SCALE = 1\n")
-    mine.write_text("import my_helper\n" + mine.read_text())
+    mine.write_text("from my_helper import SCALE\n" + mine.read_text())
     settings = {"plugins": ["mine.py"], "stages": {"crt": {"loss": "centred"}}}
     runs.train("run", settings)
     for file in (mine, helper):
@@ -213,3 +213,32 @@ def test_a_plugin_takes_a_built_in_name_only_in_recipes_that_name_its_file(runs,
     runs.train("with", short, {"plugins": "mine.py"})
     runs.train("without", short)
     assert ["pull" in runs.log(name)[0] for name in ("with", "without")] == [True, False]
+    for name, plugins in (("with", None), ("without", "mine.py")):
+        with pytest.raises(UserError, match="the choice of plug-ins in stage representation"):
+            runs.train(name, short, {"plugins": plugins})
+
+
+def test_another_runs_plugin_backbone_counts_by_its_source(runs, mine):
+    short = {"plugins": "mine.py", "stages": {"representation": {"max_steps": 1}, "crt": None}}
+    runs.train("first", short, {"model": {"backbone": "perceptron"}})
+    later = {"stages": {"representation": {"start": str(runs.folder / "first/representation")}}}
+    runs.train("second", short, later)
+    mine.write_text(mine.read_text().replace("Tanh", "ReLU"))
+    with pytest.raises(UserError, match="the source of the plug-in perceptron"):
+        runs.train("second", short, later)
+
+
+def test_an_optimizer_that_wraps_another_takes_the_steps(runs):
+    steps = []
+
+    @register.optimizer("wrapping")
+    class Wrapping(torch.optim.SGD):
+        def __init__(self, params, lr, nesterov):
+            super().__init__(params, lr)
+            self.optimizer = torch.optim.SGD(self.param_groups, lr)
+
+        def step(self, closure=None):
+            steps.append(self.optimizer.step())
+
+    runs.train("run", {"stages": {"representation": {"optimizer": "wrapping", "max_steps": 5}, "crt": None}})
+    assert len(steps) == 3 + 5  # the first three are its trial

@@ -27,8 +27,8 @@ def build_augment(
         return None
     offered: dict[str, Any] = {"draws": text.draws, "strength": stage.strength, "text_pull": stage.text_pull}
     offered["bank"] = texts.bank() if methods.draws_from_text else None
-    offered["text_directions"] = texts.directions(feature_dim) if stage.text_pull else None
-    if cache and method.takes("features"):
+    offered["text_directions"] = texts.directions(feature_dim) if methods.needs_text_directions else None
+    if cache and methods.needs_cached_features:
         # On the host, where sums have a fixed order and so are the same on every rank.
         offered |= {"features": cache.features.cpu(), "labels": cache.labels}
     made = method.build(

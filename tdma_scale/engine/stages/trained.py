@@ -79,14 +79,10 @@ class TrainedStage:
         # Features are small, so a whole batch of them goes through at once.
         schedule = replace(self.schedule, accumulation=1) if cache else self.schedule
         objective, blank_head = self._build_objective(cache, texts)
-        hooks = Hooks(self._methods, objective, schedule, self._class_counts(), processes.is_main)
+        hooks = Hooks(
+            self._methods, objective.to(processes.device), schedule, self._class_counts(), processes.is_main
+        )
         classifier = partial(self._classifier, blank_head, cached=cache is not None)
-        if checkpoint.step:
-            hooks.replay(checkpoint.step)
-            same_ranks = len(checkpoint.rank_buffers) == processes.world
-            objective.load_state_dict(
-                checkpoint.weights | (checkpoint.rank_buffers[processes.rank] if same_ranks else {})
-            )
 
         def begin_epoch(epoch: int) -> None:
             objective.loss.logit_offset.copy_(self._stage.logit_adjustment * self._log_prior(epoch))
@@ -95,7 +91,13 @@ class TrainedStage:
         if checkpoint.step < schedule.steps:
             stream = self._open_stream(schedule, checkpoint.progress.get("loader"))
             batches = cache.fill(stream.rows(checkpoint.step)) if cache else stream.batches(checkpoint.step)
-            with closing(self._stepper(objective, schedule, cache is not None)) as stepper, closing(batches):
+            with hooks.replayed(checkpoint.step):
+                if checkpoint.step:
+                    same_ranks = len(checkpoint.rank_buffers) == processes.world
+                    own = checkpoint.rank_buffers[processes.rank] if same_ranks else {}
+                    objective.load_state_dict(checkpoint.weights | own)
+                stepper = self._stepper(objective, schedule, cache is not None)
+            with closing(stepper), closing(batches):
                 hooks.whole_weights = stepper.whole_weights
                 loop = StepLoop(
                     name=self._methods.name,

@@ -1,7 +1,7 @@
 """Calls a stage's hooks."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -32,7 +32,10 @@ class Hooks:
                 raise UserError(
                     f"The hook {method.name} has {named}. Its methods are among: {', '.join(MOMENTS)}."
                 )
-        objective.hooks.extend(hook for hook in hooks if isinstance(hook, nn.Module))
+        self._objective, self._own_modules = objective, set(objective.modules())
+        self._keepers = [hook for hook in hooks if isinstance(hook, nn.Module)]
+        self._untangle()
+        objective.hooks.extend(self._keepers)
         self._calls = {
             name: [getattr(hook, name) for hook in hooks if hasattr(hook, name)] for name in MOMENTS
         }
@@ -50,12 +53,24 @@ class Hooks:
         )
         self.whole_weights: Callable[[], AbstractContextManager[None]] = nullcontext
 
-    def replay(self, taken: int) -> None:
-        """Before loading a checkpoint, repeat the starts that it is past: they may set more than tensors."""
-        epoch, within = divmod(taken, self._schedule.steps_per_epoch)
-        self._call(["on_stage_start"], 0, 0)
-        for earlier in range(epoch + (within > 0)):
-            self._call(["on_epoch_start"], earlier * self._schedule.steps_per_epoch, earlier)
+    @contextmanager
+    def replayed(self, taken: int) -> Iterator[None]:
+        """Repeat the starts that a checkpoint is past, since they may set more than tensors.
+
+        The block loads the checkpoint and builds the optimizer. What hooks froze is frozen after it.
+        """
+        parameters = list(self._objective.parameters())
+        at_first = [parameter.requires_grad for parameter in parameters]
+        length = self._schedule.steps_per_epoch
+        self._call(["on_stage_start"] * (taken > 0), 0, 0)
+        for step in range(0, taken, length):
+            self._call(["on_epoch_start"], step, step // length)
+        now = [parameter.requires_grad for parameter in parameters]
+        for parameter, trains in zip(parameters, at_first, strict=True):
+            parameter.requires_grad_(trains)
+        yield
+        for parameter, trains in zip(parameters, now, strict=True):
+            parameter.requires_grad_(trains)
 
     def before(self, step: int) -> None:
         epoch, within = divmod(step, self._schedule.steps_per_epoch)
@@ -76,3 +91,14 @@ class Hooks:
             with torch.no_grad(), self.whole_weights():
                 for call in calls:
                     call(self._event(step=step, epoch=epoch))
+                self._untangle()
+
+    def _untangle(self) -> None:
+        """A hook's tensors are saved but not trained. What it refers to in the model is not its own."""
+        for hook in self._keepers:
+            for name, child in list(hook.named_children()):
+                if child in self._own_modules:
+                    delattr(hook, name)
+                    object.__setattr__(hook, name, child)
+            for child in hook.children():
+                child.requires_grad_(False)

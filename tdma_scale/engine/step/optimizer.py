@@ -62,7 +62,7 @@ def check_optimizer(methods: StageMethods, partitioned: bool) -> None:
 def _create(groups: list[dict[str, Any]], methods: StageMethods, fused: bool) -> torch.optim.Optimizer:
     stage, method = methods.stage, methods.optimizer
     offered: dict[str, Any] = {"lr": stage.lr, "momentum": stage.momentum, "weight_decay": stage.weight_decay}
-    if stage.nesterov or stage.optimizer == "sgd":
+    if stage.nesterov or stage.optimizer == "sgd" or method.source:  # timm's others have their own default
         offered["nesterov"] = stage.nesterov
     betas = method.parameters["betas"].default if method.takes("betas") else None
     if isinstance(betas, tuple) and stage.momentum != Stage.momentum and not method.takes("momentum"):

@@ -27,22 +27,22 @@ class Stepper:
         processes: Processes,
         compiled: bool,
     ) -> None:
-        self.objective = objective.to(processes.device)
+        self.objective = objective.to(processes.device)  # again, for what its hooks have made
         self._schedule, self._processes, self._accelerator = schedule, processes, processes.accelerator
         self._compiled, device = compiled, processes.device.type
         self._scaler = torch.amp.GradScaler(device, enabled=objective.compute_dtype == torch.float16)
         self._accelerator.gradient_accumulation_steps = schedule.accumulation
+        # A hook may freeze a layer for a while, and DDP would wait for its gradient.
+        self._accelerator.ddp_handler.find_unused_parameters = any(hook.source for hook, _ in methods.hooks)
         self._arrange()
-        # Fused SGD leaves its momentum uninitialised if the loss scaler skips the first step.
-        fused = device in ("cpu", "cuda") and not self._scaler.is_enabled()
-        optimizer = build_optimizer(objective, methods, fused)
+        optimizer = build_optimizer(objective, methods, fused=device in ("cpu", "cuda"))
         names = {parameter: name for name, parameter in objective.named_parameters()}
         # In the optimizer's order, by which its state is numbered.
         self._trained = {names[one]: one for group in optimizer.param_groups for one in group["params"]}
         self._module, wrapped = self._accelerator.prepare(objective, optimizer)
         # Accelerate's wrapper searches the disk for a package on each step.
         self._optimizer: Any = wrapped
-        while hasattr(self._optimizer, "optimizer"):
+        while self._optimizer is not optimizer and hasattr(self._optimizer, "optimizer"):
             self._optimizer = self._optimizer.optimizer
 
     def step(self, batches: Sequence[Batch], rate_factor: float) -> Terms:
@@ -123,8 +123,17 @@ class Stepper:
             buffer.detach().copy_(buffers[name])
 
     def _restore_state(self, saved: Mapping[str, Any]) -> None:
-        if not saved:
-            return
+        if saved:
+            self._load_state(saved)
+        # Fused SGD makes its momentum in its first step only, and leaves it unwritten if fp16 skips that.
+        for group in self._optimizer.param_groups:
+            if group.get("fused") and group.get("momentum"):
+                for parameter in group["params"]:
+                    self._optimizer.state[parameter].setdefault(
+                        "momentum_buffer", torch.zeros_like(parameter)
+                    )
+
+    def _load_state(self, saved: Mapping[str, Any]) -> None:
         current = self._optimizer.state_dict()
         own = {key: saved[key] for key in current.keys() - {"state", "param_groups"} if key in saved}
         state = dict(self._numbered(saved["state"])) | saved.get("shared", {})

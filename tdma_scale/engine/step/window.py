@@ -29,10 +29,14 @@ class Window:
 
     def totals(self) -> dict[str, float]:
         """Each term's sum over all ranks, and a rank's mean `seconds` and seconds of `waiting`."""
-        sums = [float(total) for total in self._sums.values()]  # first, so that the clock includes the device
-        times = [part / self._processes.world for part in (time.perf_counter() - self._start, self.waiting)]
-        totals = self._processes.all_reduce_on_host(torch.tensor(sums + times, dtype=torch.float64))
-        return dict(zip([*self._sums, "seconds", "waiting"], totals.tolist(), strict=True))
+        own = {
+            name: float(total) for name, total in self._sums.items()
+        }  # first, so the clock includes the device
+        world = self._processes.world
+        own |= {"seconds": (time.perf_counter() - self._start) / world, "waiting": self.waiting / world}
+        ranks = self._processes.gather(own)  # by name, since a term may have come up on some ranks only
+        names = dict.fromkeys(name for sums in ranks for name in sums)
+        return {name: sum(sums.get(name, 0) for sums in ranks) for name in names}
 
 
 def is_finite(totals: Mapping[str, float]) -> bool:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from tdma_scale import register
+from tdma_scale.errors import UserError
 from tdma_scale.methods.hooks.event import Event
 
 
@@ -11,6 +12,8 @@ from tdma_scale.methods.hooks.event import Event
 class WeightAverage(nn.Module):
     def __init__(self, model: nn.Module, decay: float = 0.999) -> None:
         super().__init__()
+        if not 0 <= decay < 1:
+            raise UserError(f"The decay of ema must be at least 0 and below 1, not {decay}.")
         self.decay = decay
         # BatchNorm's statistics are averaged too, so that they fit the averaged weights.
         self.names = [
