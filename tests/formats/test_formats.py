@@ -1,4 +1,4 @@
-"""What version 1 wrote keeps opening. The logits were recorded when the files were."""
+"""What each version wrote keeps opening. The logits were recorded when the files were."""
 
 import json
 import shutil
@@ -28,6 +28,16 @@ def test_a_stopped_run_of_version_1_goes_on_from_its_dataset_bank_model_and_chec
     run(load_recipe("recipe.yaml", ["report=true"]))
     assert "Resuming crt from step 3 of 6" in capfd.readouterr().err
     assert load_model("run/crt")(IMAGE)[0].tolist() == pytest.approx([-0.2305603, -0.1916906], abs=1e-4)
+
+
+def test_a_stopped_run_of_version_2_goes_on_with_its_window_and_its_average(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("v2"), tmp_path / "v2"))
+    model = load_model("run/representation")
+    assert (model.config.preprocessing.fit, model.config.preprocessing.window) == ("squash", (7001, 7686))
+    assert model(IMAGE)[0].tolist() == pytest.approx([0.0039029, 0.0576181], abs=1e-5)
+    run(load_recipe("recipe.yaml"))
+    assert "Resuming crt from step 3 of 6" in capfd.readouterr().err
+    assert load_model("run/crt")(IMAGE)[0].tolist() == pytest.approx([-0.4613035, 0.0966751], abs=1e-4)
 
 
 def test_a_sweep_that_version_1_began_keeps_its_crop_and_replaces_its_table(tmp_path, monkeypatch):

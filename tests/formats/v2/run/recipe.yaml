@@ -1,0 +1,146 @@
+version: 1
+output: run
+seed: 0
+precision: auto
+device_batch: null
+compile: null
+tracking: null
+log_every: 1
+report: false
+plugins: null
+data:
+  root: dataset
+  image_size: 8
+  fit: auto
+  crop_fraction: null
+  eval_split: train
+  images:
+    crop: auto
+    min_area: 0.08
+    padding: 4
+    flip: true
+    rotation: 0.0
+    trivial_augment: 0.0
+    color_jitter: 0.0
+    cutout: 0
+  download: none
+  imbalance_factor: null
+  workers: 8
+  decode: workers
+  cache_dir: null
+  cache_size: null
+  features_dir: null
+model:
+  backbone: convnet
+  pretrained: false
+  options:
+    widths:
+    - 4
+    pools: 1
+  flip_average: false
+text:
+  encoder: clip
+  templates: default
+  attributes: default
+  draws: 30
+  projection: learned
+  sign: paper
+  shuffle_classes: false
+checkpoint:
+  every_steps: 500
+  keep: 2
+stages:
+  representation:
+    train: all
+    train_options: {}
+    start: none
+    sampler: instance
+    sampler_options: {}
+    images: {}
+    epochs: 2
+    min_steps: 0
+    max_steps: null
+    batch_size: 4
+    optimizer: sgd
+    optimizer_options: {}
+    lr: 0.1
+    backbone_lr: null
+    momentum: 0.9
+    nesterov: false
+    weight_decay: 0.0005
+    clip_norm: 0.0
+    schedule: cosine
+    milestones:
+    - 0.25
+    - 0.5
+    - 0.75
+    warmup: 0.0
+    ema: 0.0
+    loss: cross_entropy
+    loss_options: {}
+    smoothing: 0.0
+    logit_adjustment: 0.0
+    text_anchor: 0.0
+    augment: none
+    augment_options: {}
+    strength: 1.0
+    text_pull: 0.0
+    combine: mean
+    mix: none
+    mix_alpha: 1.0
+    hooks: []
+    hook_options: {}
+    lora_rank: 8
+    batch_norm: update
+    cache_features: true
+    standardize: false
+    views_per_class: null
+    tau: 1.0
+    eval_every: 0
+  crt:
+    train: classifier
+    train_options: {}
+    start: representation
+    sampler: class_balanced
+    sampler_options: {}
+    images: {}
+    epochs: 3
+    min_steps: 0
+    max_steps: null
+    batch_size: 4
+    optimizer: adamw
+    optimizer_options: {}
+    lr: 0.1
+    backbone_lr: null
+    momentum: 0.9
+    nesterov: false
+    weight_decay: 0.0005
+    clip_norm: 0.0
+    schedule: cosine
+    milestones:
+    - 0.25
+    - 0.5
+    - 0.75
+    warmup: 0.0
+    ema: 0.5
+    loss: cross_entropy
+    loss_options: {}
+    smoothing: 0.0
+    logit_adjustment: 0.0
+    text_anchor: 0.0
+    augment: none
+    augment_options: {}
+    strength: 1.0
+    text_pull: 0.0
+    combine: mean
+    mix: none
+    mix_alpha: 1.0
+    hooks: []
+    hook_options: {}
+    lora_rank: 8
+    batch_norm: update
+    cache_features: true
+    standardize: false
+    views_per_class: null
+    tau: 1.0
+    eval_every: 0
