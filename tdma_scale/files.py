@@ -48,3 +48,9 @@ def ordinary_mode(path: Path) -> Iterator[None]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
+
+
+def cache_folder(name: str) -> Path:
+    """Where things of one kind that can be made again are kept."""
+    users = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tdma_scale")
+    return Path(os.environ.get("TDMA_SCALE_CACHE") or users, name).expanduser()

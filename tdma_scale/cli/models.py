@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from tdma_scale.inference.predicting import Prediction
 
 ModelFolder = Annotated[Path, Argument(help="A stage's folder, such as runs/demo/crt.")]
+Plugins = Annotated[
+    list[Path] | None, Option("--plugin", help="The file that registers a backbone of your own.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -40,6 +43,7 @@ def evaluate(
     split: Annotated[str | None, Option(help="Default: test, else val.")] = None,
     as_json: AsJson = False,
     precision: PrecisionOption = Precision.AUTO,
+    plugins: Plugins = None,
 ) -> None:
     """Score a model: all images, and many-, medium- and few-shot classes."""
     from tdma_scale.distributed.processes import Processes
@@ -47,12 +51,15 @@ def evaluate(
     from tdma_scale.model.folder import load_model
     from tdma_scale.results.table import print_scores
     from tdma_scale.shards.dataset import open_dataset
+    from tdma_scale.shards.images import quiet_decoders
 
+    _load(plugins)
     opened, loaded = open_dataset(dataset), load_model(model)
     splits = opened.manifest.splits
     split = split or ("val" if "val" in splits and "test" not in splits else "test")
     reader = Reader(opened, Processes(), workers=16, precision=precision.value)
-    predictions, seconds = reader.evaluate(loaded, split, final=True)
+    with quiet_decoders():
+        predictions, seconds = reader.evaluate(loaded, split, final=True)
     scores = predictions.scores(loaded.config.train_counts, seconds)
     if as_json:
         print(json.dumps(scores))
@@ -67,6 +74,7 @@ def predict(
     as_json: AsJson = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
     precision: PrecisionOption = Precision.AUTO,
+    plugins: Plugins = None,
 ) -> None:
     """Label images. Those that cannot be read are listed at the end, and the exit status is then 1."""
     if as_json and as_csv:
@@ -75,6 +83,7 @@ def predict(
     from tdma_scale.shards.images import quiet_decoders
     from tdma_scale.terminal import progress_bar
 
+    _load(plugins)
     problems: dict[str, str] = {}
     files = image_files(paths, problems)
     predictor = Predictor.of_folder(model, len(files), precision.value)
@@ -94,12 +103,21 @@ def export(
     model: ModelFolder,
     out: Annotated[Path, Argument(help="A new folder; for ONNX, also a file that ends in .onnx.")],
     kind: Annotated[ExportFormat, Option("--format", help="What to write.")] = ExportFormat.TIMM,
+    plugins: Plugins = None,
 ) -> None:
     """Write a model that runs without this package, and check that it gives the same logits."""
     from tdma_scale.export.exporting import export_model
     from tdma_scale.model.folder import load_model
 
+    _load(plugins)
     print(export_model(load_model(model), out, kind.value))
+
+
+def _load(plugins: list[Path] | None) -> None:
+    if plugins:
+        from tdma_scale.plugins.files import load_plugins
+
+        load_plugins(plugins)
 
 
 def _print_json(rows: Iterable["Prediction"]) -> None:

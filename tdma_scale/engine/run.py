@@ -126,6 +126,10 @@ class _Run:
         folder.write_recipe(recipe)
         if pending:
             precision = str(self._dtype).removeprefix("torch.")
+            if recipe.precision == "fast" and not any(
+                one.kind.trains_backbone for one in self._methods.values()
+            ):
+                precision = "fast"  # a frozen backbone's is chosen later, by its images
             remarks.print(
                 f"{processes.world} × {processes.device.type}, {processes.engine}, {precision}: {folder.path}"
             )

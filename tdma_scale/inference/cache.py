@@ -25,11 +25,6 @@ def cache_key(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
-def default_folder(name: str) -> Path:
-    users = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tdma_scale")
-    return Path(os.environ.get("TDMA_SCALE_CACHE") or users, name).expanduser()
-
-
 class Cache:
     def __init__(self, folder: Path) -> None:
         self.folder = folder

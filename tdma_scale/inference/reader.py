@@ -13,7 +13,8 @@ from torch import Tensor
 from tdma_scale.data.transforms import ImageAugment
 from tdma_scale.distributed.processes import Processes
 from tdma_scale.errors import Diverged, UserError
-from tdma_scale.inference.cache import Cache, default_folder
+from tdma_scale.files import cache_folder
+from tdma_scale.inference.cache import Cache
 from tdma_scale.inference.encoding import Numbers, SplitEncoder
 from tdma_scale.inference.frozen import FrozenBackbone
 from tdma_scale.inference.guard import guard_samples, safe_precision
@@ -158,7 +159,7 @@ class Reader:
 
     def _cache(self, model: Classifier, images: int) -> Cache | None:
         """None for features that would evict each other before they were used again."""
-        cache = Cache(self.features_dir or default_folder("features"))
+        cache = Cache(self.features_dir or cache_folder("features"))
         return cache if 4 * images * model.head.in_features <= cache.size else None
 
     def _labels_as_the_model_numbers_them(self, model: Classifier, split: str) -> NDArray[np.int32]:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
+from tdma_scale.files import cache_folder
 from tdma_scale.terminal import remarks
 from tdma_scale.text.encoder_name import EncoderName, parse_encoder
 from tdma_scale.text.prompts import Prompts, check_prompts
@@ -90,9 +90,8 @@ def bank_path(
 
 def _path(prompts: Prompts, name: EncoderName, cache_dir: str | Path | None) -> Path:
     key = hashlib.sha256(json.dumps([VERSION, name.identity(), *astuple(prompts)]).encode()).hexdigest()
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tdma_scale")
-    folder = Path(cache_dir or os.environ.get("TDMA_SCALE_CACHE") or user_cache).expanduser()
-    return folder / "banks" / f"{key[:32]}.safetensors"
+    folder = Path(cache_dir, "banks").expanduser() if cache_dir else cache_folder("banks")
+    return folder / f"{key[:32]}.safetensors"
 
 
 @contextmanager

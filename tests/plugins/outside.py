@@ -131,4 +131,4 @@ class Occasional(nn.Module):
 
     def forward(self, logits, labels):
         terms = {"fit": functional.cross_entropy(logits, labels, reduction="none")}
-        return terms | {"rare": (labels == 6) * terms["fit"]} if (labels == 6).any() else terms
+        return terms | {"rare": (labels == 3) * terms["fit"]} if (labels == 3).any() else terms

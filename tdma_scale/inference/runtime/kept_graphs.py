@@ -3,7 +3,8 @@
 from typing import Any
 
 from tdma_scale.data.preprocessing import Preprocessing
-from tdma_scale.inference.cache import Cache, cache_key, default_folder
+from tdma_scale.files import cache_folder
+from tdma_scale.inference.cache import Cache, cache_key
 from tdma_scale.inference.runtime.session import VERSION, onnx_runtime
 
 
@@ -20,7 +21,7 @@ class KeptGraphs:
             preprocessing.mean,
             preprocessing.std,
         )
-        self._cache = Cache(default_folder("compiled"))
+        self._cache = Cache(cache_folder("compiled"))
 
     def read(self, precision: str) -> bytes | None:
         return next(filter(None, map(self._cache.read, self._cache.files(self._key(precision)))), None)
