@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 from tdma_scale.errors import UserError
@@ -40,6 +41,19 @@ def check_location(root: str) -> None:
     """Refuse a mistyped URL without repeating it. Nothing is contacted."""
     if fault := _fault(root):
         raise UserError(f"The dataset's location {fault} It is not shown, since it may hold a secret.")
+
+
+def check_local(path: str | os.PathLike[str], what: str) -> None:
+    """Refuse a URL where only a path will do. It would be repeated in an error, or made into folders."""
+    text = os.fspath(path)
+    before, at, after = text.rpartition("@")
+    has_login = at and (":" in before or ("/" not in before and _SEEMS_A_SERVER.match(after)))
+    has_scheme = re.match(r"[A-Za-z][\w+.-]+:/", text)  # A Path drops the second slash.
+    if (has_login or has_scheme or "=" in text.partition("?")[2]) and not Path(text).exists():
+        raise UserError(
+            f"{what} looks like a URL, and must be on a mounted disk. It is not shown, since it may hold a "
+            "secret. Work in a local folder, and download or upload with the service's own tool."
+        )
 
 
 def redact(root: str) -> str:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from tdma_scale.errors import DatasetError
 from tdma_scale.shards.format.manifest import Manifest
 from tdma_scale.shards.images import IMAGE_SUFFIXES, UnreadableImage, quiet_decoders
+from tdma_scale.shards.read.location import check_local
 from tdma_scale.shards.sources.classes import settle_classes
 from tdma_scale.shards.sources.samples import (
     Sample,
@@ -57,6 +58,7 @@ def index_shards(
     """Add a split made of `shards`: tars, folders of tars, or patterns like `train-{000..099}.tar`."""
     check_split_name(split)
     if class_names is not None and not class_names.exists():
+        check_local(class_names, "--class-names")
         raise DatasetError(f"{class_names} does not exist.")
     # A link keeps its own name: in a download cache, its target is named by a checksum.
     tars = list(
@@ -100,6 +102,7 @@ def _tars(pattern: str, split: str) -> list[Path]:
     for name in braceexpand(pattern) if pattern.count("{") == pattern.count("}") else [pattern]:
         matches = sorted(glob.glob(name))  # noqa: PTH207 (the pattern may be absolute)
         if not matches:
+            check_local(name, "A tar's path")
             raise DatasetError(f"{name} does not exist.")
         tars += map(Path, matches)
     return tars

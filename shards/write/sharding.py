@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tdma_scale.errors import DatasetError, UserError
 from tdma_scale.shards.format.manifest import Manifest, Split
+from tdma_scale.shards.read.location import check_local
 from tdma_scale.shards.sources.classes import Classes, settle_classes
 from tdma_scale.shards.sources.reading import SourceOptions, read_source
 from tdma_scale.shards.sources.samples import (
@@ -66,8 +67,9 @@ def shard_dataset(
     options = SourceOptions(**source_options)
     split, list_file = options.split, options.list_file
     _check_options(split, imbalance_factor, short_side, shard_size, holdout)
-    for path in (source, list_file, class_names):
+    for what, path in {"The source": source, "--list": list_file, "--class-names": class_names}.items():
         if path is not None and not path.exists():
+            check_local(path, what)
             raise DatasetError(f"{path} does not exist.")
     with staging(dataset) as stage, Workers(workers, progress) as pool:
         with (stage.folder / "spool").open("wb") as spool:

@@ -17,6 +17,7 @@ from tdma_scale.errors import DatasetError, UserError
 from tdma_scale.files import PARTIAL_SUFFIX, flush_to_disk, write_text
 from tdma_scale.shards.format.index import load_labels, load_origins
 from tdma_scale.shards.format.manifest import MANIFEST_NAME, ClassName, Manifest, Split, StoredFile
+from tdma_scale.shards.read.location import check_local
 from tdma_scale.shards.write.checking import Rendering
 
 STAGING_NAME = f".sharding{PARTIAL_SUFFIX}"
@@ -149,6 +150,7 @@ def writing_in(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def staging(dataset: Path) -> Iterator[Staging]:
+    check_local(dataset, "The dataset's folder")
     if dataset.exists() and not dataset.is_dir():
         raise DatasetError(f"{dataset} is a file. A dataset is a folder: give another path.")
     with writing_in(dataset), _scratch_folder(dataset):

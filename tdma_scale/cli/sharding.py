@@ -73,10 +73,9 @@ def shard(
     workers: WorkerCount = None,
 ) -> None:
     """Check labelled images and write them as WebDataset shards."""
-    from tdma_scale.cli.dataset_tables import print_classes, print_splits
-    from tdma_scale.results.escaping import printable
+    from tdma_scale.cli.dataset_tables import print_classes, print_remarks, print_splits
     from tdma_scale.shards.write.sharding import shard_dataset
-    from tdma_scale.terminal import progress_bar, remarks
+    from tdma_scale.terminal import progress_bar
 
     size = None if shard_size is None else parse_size(shard_size, "--shard-size")
     noticed: list[str] = []
@@ -108,5 +107,4 @@ def shard(
         )
     print_splits(str(dataset), manifest)
     print_classes(manifest)
-    for line in "\n".join(noticed).splitlines():
-        remarks.print(printable(line))
+    print_remarks(noticed)

@@ -1,10 +1,12 @@
 import resource
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tdma_scale.errors import DatasetError, UserError
+from tdma_scale.shards.write.adopting import index_shards
 from tdma_scale.shards.write.sharding import shard_dataset
 from tdma_scale.shards.write.staging import STAGING_NAME
 from tests.images import class_folders, write
@@ -68,3 +70,28 @@ def test_the_same_command_mends_a_damaged_index_and_tar(source, tmp_path):
         file.write_bytes(b"damaged")
     shard_dataset(source, tmp_path / "dataset")
     assert {file: file.read_bytes() for file in before} == before
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://me:hunter2@data.invalid/x",
+        "me:hunter2@data.invalid/x",
+        "hunter2@data.invalid/x",
+        "data.invalid/x?token=hunter2",
+        "s3://bucket/hunter2",
+    ],
+)
+def test_a_url_is_neither_repeated_nor_made_into_folders(source, tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    for command in (
+        lambda: shard_dataset(Path(url), Path("dataset")),
+        lambda: shard_dataset(source, Path(url)),
+        lambda: shard_dataset(source, Path("dataset"), list_file=Path(url)),
+        lambda: index_shards([url], Path("dataset"), split="train"),
+    ):
+        with pytest.raises(UserError, match="on a mounted disk") as refusal:
+            command()
+        assert "hunter2" not in str(refusal.value)
+    assert list(tmp_path.iterdir()) == [source]
+    assert shard_dataset(source, Path("photos@256"), workers=1).splits["train"].samples == 18
