@@ -14,12 +14,14 @@ Rows = list[list[str]]
 
 _ID_THEN_TEXT = re.compile(r"\s*(\S+?)(?:\s*[:=]\s*|\s+)(\S.*)")
 _CODE = re.compile(r"[-\d.,]*|n\d{8}|/[mg]/\w+|#[0-9a-fA-F]{6}")  # a number, an id or a colour
+_NUMBER_AND_SYNSET = re.compile(r"\d+ n\d{8}")
 _ID_COLUMNS = 8  # how many leading columns may hold the id
 # A heading of an earlier kind wins over one of a later kind.
 _TEXT_HEADINGS = (
     re.compile("name|text|prompt"),
     re.compile(
-        "(?:class|label|category|fine|finelabel|display|english|full|readable)(?:name|text)s?|names|title"
+        "(?:class|label|category|fine|finelabel|display|english|full|readable)(?:name|text)s?|names|title|"
+        "species|breed"
     ),
 )
 _PARENT_HEADING = re.compile("super|parent")
@@ -72,6 +74,9 @@ def _pairs(
         tables.append(aligned)
     if len(set(map(len, words))) == 1 and len(words[0]) > 2 and _ID_HEADING.fullmatch(plain(words[0][0])):
         tables.append(words)
+    # As ImageNet's development kit has it: `n02119789 1 kit_fox`.
+    if all(len(row) > 2 and _NUMBER_AND_SYNSET.fullmatch(" ".join(sorted(row[:2]))) for row in words):
+        tables.append([[*row[:2], " ".join(row[2:])] for row in words])
     tables.append([list(match.groups()) for match in map(_ID_THEN_TEXT.match, lines) if match])
 
     def listed(rows: Rows, column: int) -> Rows:

@@ -6,6 +6,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import permutations
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ _MASK_WORD = re.compile(
     rf"[-_. ]?(?:{'|'.join(_WORDS)}|(?<![a-z])(?:{'|'.join(_SHORT_WORDS)})s?(?![a-z]))", re.IGNORECASE
 )
 _LAST_WORD = re.compile(r"(.+)([-_. ][^\W\d_]+)")
+_DIGITS = re.compile(r"(\d+)")
 _IMAGES = re.compile("images?|imgs?", re.IGNORECASE)
 _LOSSLESS = (".png", ".bmp", ".tif", ".tiff", ".gif")
 _PROBES = 7  # files of a kind whose pixels are looked at
@@ -70,17 +72,85 @@ def _suspects(samples: Iterable[Sample]) -> dict[str, _Kind]:
     for sample in samples:
         folders[sample.origin.rpartition("/")[0]].append(sample)
     kinds: dict[str, _Kind] = defaultdict(_Kind)
+    by_number: dict[str, _Kind] = defaultdict(_Kind)
     for folder, members in folders.items():
         for named in dict.fromkeys(filter(_MASK_WORD.search, folder.split("/"))):
             kinds[f"{named}/"].files += members
         _suspects_in_folder(members, kinds)
+        for glob, file, twin in _numbered_in_step(members):
+            by_number[glob].files.append(file)
+            by_number[glob].twins.append(twin)
     for name, twin_name, files, twins in _mirrored(folders):
-        if _name(files[0])[1].lower() in _LOSSLESS and not _MASK_WORD.search(name):
+        if _is_lossless(files[0]) and not _MASK_WORD.search(name):
             kind = kinds[f"{name}/"]
             kind.files += files
             kind.twins += twins
             kind.apart |= not _IMAGES.fullmatch(twin_name)
+    # What a surer sign has found keeps its glob.
+    known = {file for kind in kinds.values() if not kind.apart for file in kind.files}
+    found = by_number | _named_after_others(folders)
+    return {glob: kind for glob, kind in found.items() if not known.issuperset(kind.files)} | kinds
+
+
+def _numbered_in_step(members: list[Sample]) -> Iterator[tuple[str, Sample, Sample]]:
+    """Files of one folder with the same numbers in other words, like 7_img.png and 7_roi.png, and a glob."""
+    if not any(map(_is_lossless, members)):
+        return
+    forms = defaultdict(list)
+    for sample in members:
+        forms[_DIGITS.sub("0", sample.origin.rpartition("/")[2])].append(sample)
+    series = [_series(files) for files in forms.values() if len(forms) > 1 and 8 * len(files) > len(members)]
+    for (words, files), (other_words, twins) in permutations(series, 2):
+        shared = [number for number in files if number in twins]
+        if len(words) > 1 and 2 * len(shared) > len(files) and _is_lossless(files[shared[0]]):
+            glob = f"*{words[-1]}" if words[0] == other_words[0] else "*".join(words)
+            yield from ((glob, files[number], twins[number]) for number in shared)
+
+
+def _series(files: list[Sample]) -> tuple[list[str], dict[tuple[str, ...], Sample]]:
+    """Of names that differ in numbers alone: the text around those, and the file that has each."""
+    rows = [_DIGITS.split(file.origin.rpartition("/")[2]) for file in files]
+    varying = [n for n, column in enumerate(zip(*rows, strict=True)) if len(set(column)) > 1]
+    words = "".join("/" if n in varying else part for n, part in enumerate(rows[0])).split("/")
+    return words, {tuple(row[n] for n in varying): file for row, file in zip(rows, files, strict=True)}
+
+
+def _named_after_others(folders: dict[str, list[Sample]]) -> dict[str, _Kind]:
+    """Folders whose files take their names from the folder above, or from several other folders."""
+    lossless = {folder: members for folder, members in folders.items() if _is_lossless(members[0])}
+    # By stem, and by path without suffix. A third file shows that folders merely number their files alike.
+    namesakes: dict[str, list[Sample]] = defaultdict(list)
+    parents = {folder.rpartition("/")[0] for folder in lossless}
+    for folder, members in folders.items() if lossless else ():
+        for sample in members:
+            stem = _name(sample)[0]
+            for key in (stem, f"{folder}/{stem}") if folder in parents else (stem,):
+                if len(namesakes[key]) < 3:
+                    namesakes[key].append(sample)
+
+    def twin(file: Sample, folder: str) -> Sample | None:
+        stem, above = _name(file)[0], folder.rpartition("/")[0]
+        for name in (stem, parts[1]) if (parts := _LAST_WORD.fullmatch(stem)) else (stem,):
+            for key in (f"{above}/{name}", name):
+                if others := [other for other in namesakes.get(key, ()) if other is not file]:
+                    return others[0] if len(others) == 1 else None
+        return None
+
+    kinds: dict[str, _Kind] = defaultdict(_Kind)
+    for folder, members in lossless.items():
+        if folder and all(twin(file, folder) for file in _spread(members)):
+            pairs = {file: photo for file in members if (photo := twin(file, folder))}
+            homes = {photo.origin.rpartition("/")[0] for photo in pairs.values()}
+            above, _, name = folder.rpartition("/")
+            kind = kinds[f"{name}/"]
+            kind.files += pairs
+            kind.twins += pairs.values()
+            kind.apart |= len(homes) == 1 and homes != {above}
     return kinds
+
+
+def _is_lossless(sample: Sample) -> bool:
+    return sample.origin.lower().endswith(_LOSSLESS)
 
 
 def _mirrored(folders: dict[str, list[Sample]]) -> Iterator[tuple[str, str, list[Sample], list[Sample]]]:

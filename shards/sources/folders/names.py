@@ -16,6 +16,8 @@ _SPLIT_WORDS = {
 _SPLITS = {
     name: re.compile(f"(?:{_FILLER})?(?:{words})(?:{_FILLER})?") for name, words in _SPLIT_WORDS.items()
 }
+# Too short to show that folders are splits, but clear once their content has shown it.
+ABBREVIATIONS = {"tr": TRAIN, "va": VAL, "vl": VAL, "te": TEST, "ts": TEST}
 _HOLDER = re.compile(f"{_FILLER}|jpe?g|png|jpegimages|rgb", re.IGNORECASE)
 _UNLABELLED = re.compile("unknown|un(?:label+ed|sorted)|pred(?:ict(?:ions?)?)?|inference|submission")
 _SERIES = (

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tdma_scale.errors import DatasetError
 from tdma_scale.shards.sources.folders.names import (
+    ABBREVIATIONS,
     is_holder,
     is_part,
     says_unlabelled,
@@ -185,6 +186,7 @@ def _class_holder(split: Folder, classes: Set[str]) -> Folder:
 def _split_names(folders: list[Folder], classes: dict[Folder, set[str]]) -> dict[Folder, str]:
     """`train`, `val` or `test` where a folder alone means that, and otherwise its own name."""
     meant = {folder: found.split for folder in folders if (found := split_name(folder.name))}
+    meant |= {folder: split for folder in folders if (split := ABBREVIATIONS.get(folder.name.lower()))}
     unnamed = [folder for folder in folders if folder not in meant and classes[folder]]
     kinds = set(meant.values())
     if len(unnamed) == 1 and kinds and TRAIN not in kinds and (TEST in kinds or is_holder(unnamed[0].name)):

@@ -8,9 +8,11 @@ from tdma_scale.shards.sources.samples import Source, some
 
 # As Python and JSON write a list, and as Label Studio writes several choices.
 _LIST = re.compile(r"""(?:\{\s*["']\w+["']\s*:\s*)?\[(.*)\]\s*\}?""")
+# A tuple, a set, R's vector, or a list without quotes.
+_BRACKETED = re.compile(r"c?[\[({][^\[\](){},]+(?:,[^\[\](){},]+)+[\])}]")
 _ITEM = re.compile(r"""(["'])(.*?)\1|(\d+)""")
 _NEVER_IN_NAMES = re.compile(r"\s*[;|]\s*")
-_ALSO_IN_NAMES = (r"\s*,\s*", r"\s*[+&/]\s*", r"\s+")
+_ALSO_IN_NAMES = (r"\s*,\s*", r"\s*[+&/:]\s*|\s+and\s+", r"\s+")
 
 
 def single_label(cell: str) -> str:
@@ -39,7 +41,7 @@ def _items(cell: str) -> list[str] | None:
 
 
 def _several(labels: Collection[str]) -> Iterator[str]:
-    yield from (label for label in labels if len(_items(label) or "") > 1)
+    yield from (label for label in labels if len(_items(label) or "") > 1 or _BRACKETED.fullmatch(label))
     yield from (label for label in labels if re.fullmatch(r"\d+(?:(?:\s+|, )\d+)+|\d+(?:,\d+){2,}", label))
     divided = _divided(labels, _NEVER_IN_NAMES)
     if not _is_taxonomy(list(divided.values()), len(labels)):

@@ -37,6 +37,7 @@ def with_classes(*splits):
         ("Final_Training/Images", "Final_Test/Images"),
         ("train/train", "test"),
         ("data", "test"),
+        ("tr", "te"),
     ],
 )
 def test_splits_however_they_are_called(tmp_path, splits):
@@ -187,6 +188,15 @@ def test_every_image_keeps_its_split_and_class_in_random_layouts(tmp_path):
         ("{c}/{n}.jpg", "SegmentationClass/{c}{n}.png"),
         ("train/{c}/{n}.png", "ground_truth/{c}/{n}_mask.png"),
         ("train/{c}/{n}.png", "train_labels/{c}/{n}.png"),
+        ("{c}/{n}_img.png", "{c}/{n}_roi.png"),
+        ("{c}/{c}_{n}.png", "{c}/{c}_{n}m.png"),
+        ("{c}/{n}.png", "{c}/m{n}.png"),
+        ("{c}/{n}_training.tif", "{c}/{n}_manual1.png"),
+        ("{c}/Image_{n}L.jpg", "{c}/Image_{n}L_1stHO.png"),
+        ("{c}/{n}.jpg", "{c}/{n}_instance_ids.png"),
+        ("{c}/{n}.jpg", "{c}/binary/{n}.png"),
+        ("{c}/{c}{n}.jpg", "silhouettes/{c}{n}.png"),
+        ("{c}/{c}{n}.jpg", "roi/{c}{n}_roi.png"),
     ],
 )
 def test_masks_are_refused_and_the_remedy_leaves_the_photos(tmp_path, photos, masks):
@@ -220,6 +230,8 @@ def test_a_remedy_that_would_lose_photos_says_so(tmp_path):
     [
         (["with_mask/{}.jpg", "without_mask/{}.jpg", "mask/mask_{}.png"], []),
         (["photo/{}.jpg"], ["drawing/{}.png"]),
+        (["photo/{}.jpg", "painting/{}.jpg"], ["drawing/{}.png"]),
+        (["a/{}_left.png", "a/{}_right.png", "b/{}_left.png"], []),
         ([], ["mask/{}.png", "label/{}.png", "cat/{}.png", "cat/{}_flipped.png"]),
         (["a/{}.jpg", "a/{}.png", "b/{}.jpg"], []),
     ],

@@ -108,6 +108,11 @@ def test_columns_are_judged_by_the_whole_of_a_sorted_list(table):
         ["['rust']", "['rust', 'scab']"],
         ["rust", '{""choices"": [""rust"", ""scab""]}'],
         ["[1, 2]", "[3]"],
+        ["rust", "[rust, scab]"],
+        ["('rust',)", "('rust', 'scab')"],
+        ["rust", "{rust,scab}"],
+        ["rust", "scab", "rust and scab"],
+        ["rust", "scab", "rust:scab"],
         ["clear wood", "clear wood road", "haze wood", "haze wood road", "clear wood lake", "haze wood lake"],
     ],
 )
@@ -130,6 +135,7 @@ def test_several_labels_in_a_cell(table, cells):
         ["0", "0,33", "1"],
         ["Aves;Pica", "Aves;Corvus", "Plantae;Acer"],
         ["[blank]", "C++"],
+        ["cheese", "macaroni and cheese", "crane (bird, wading)"],
     ],
 )
 def test_names_stay_one_class(table, cells):
@@ -252,6 +258,8 @@ def class_names(tmp_path, text):
         "id supercategory name / 0 fruit apple / 1 mammal bear",
         "id  kind     name / 0   fruit    apple / 1   big cat  bear",
         "0,n07739125,apple / 1,n02131653,bear",
+        "0 n07739125 apple / 1 n02131653 bear",
+        "n07739125 0 apple / n02131653 1 bear",
         "0,apple,Malus / 1,bear",
         "apple,0 / bear,1",
         "0: apple / 1: bear",
@@ -266,6 +274,7 @@ def test_class_names_go_by_the_headings(tmp_path, text):
     [
         "0,fruit,apple / 1,mammal,bear",
         "id,category,item / 0,fruit,apple / 1,mammal,bear",
+        "id,category_name,species / 0,fruit,apple / 1,mammal,bear",
         "id,latin_name,common_name / 0,Malus,apple / 1,Ursus,bear",
     ],
 )
