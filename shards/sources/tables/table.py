@@ -25,12 +25,15 @@ from tdma_scale.shards.sources.tables.rows import Row, read_rows
 
 # Tables that Roboflow and Hugging Face put inside each split's folder.
 SPLIT_TABLES = ("_classes.csv", "metadata.csv")
+_NO_TABLES = (".json", ".jsonl", ".xlsx", ".xls", ".ods")
 
 
 def read_table(
     table: Path, root: Path, split: str | None, wanted: NamedColumns, whole_labels: bool, omissions: Omissions
 ) -> Source:
     """Read `table`, whose paths start from `root` or else from its own folder."""
+    if table.suffix.lower() in _NO_TABLES:
+        raise DatasetError(f"Labels are not read from {table.suffix} files. Export {table} as CSV.")
     folders = [f"{root}/", f"{table.parent}/"]
 
     def is_file(path: str) -> bool:

@@ -281,3 +281,9 @@ def test_class_names_go_by_the_headings(tmp_path, text):
 def test_class_names_ask_where_the_headings_leave_doubt(tmp_path, text):
     with pytest.raises(DatasetError, match=r"Which column.*'apple'"):
         class_names(tmp_path, text)
+
+
+def test_an_export_in_another_format_is_refused_with_the_remedy(tmp_path):
+    export = write(tmp_path / "export.json", b'[\n {\n  "image": "0.jpg",\n  "choice": "cat"\n }\n]\n')
+    with pytest.raises(DatasetError, match=r"Export .*export\.json as CSV"):
+        read(export)
