@@ -21,7 +21,7 @@ from sklearn.datasets import load_digits
 
 from tdma_scale.data.digits import NAMES, shard_digits
 from tdma_scale.shards.write.sharding import shard_dataset
-from tests.runs import Runs
+from tests.training import Runs
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -5,7 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from tests.runs import BIN
+from tests.training import BIN
 
 DOCS = Path(__file__).parents[1] / "docs"
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tdma_scale import TextAugment
-from tests.runs import TINY_BERT, finish, start, torchrun
+from tests.training import TINY_BERT, finish, start, torchrun
 
 PAGE = (Path(__file__).parents[1] / "docs/library.md").read_text(encoding="utf-8")
 FIT, LOOP, DDP, TRAINER = re.findall(

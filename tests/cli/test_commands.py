@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 
 from tests.images import class_folders, ordinary_files, write
-from tests.runs import BIN, TINY_BERT, accelerate
+from tests.training import BIN, TINY_BERT, accelerate
 
 ROOT = Path(__file__).parents[2]
 

@@ -20,7 +20,7 @@ from tdma_scale.engine.step.hooks import Hooks
 from tdma_scale.inference.reader import Reader
 from tdma_scale.recipe.loading import load_recipe
 from tdma_scale.runs import checkpoints
-from tests.runs import free_port
+from tests.training import free_port
 
 CHILDREN = multiprocessing.get_context("forkserver")
 CHILDREN.set_forkserver_preload([__name__])

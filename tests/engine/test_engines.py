@@ -18,7 +18,7 @@ from tdma_scale.results.metrics import Predictions
 from tdma_scale.shards.dataset import open_dataset
 from tdma_scale.shards.write.sharding import shard_dataset
 from tests.engine.children import on_ranks, train_compiled, train_until, train_until_scoring, zero
-from tests.runs import BIN, NO_BATCH_NORM, Runs, accelerate, finish, free_port, start
+from tests.training import BIN, NO_BATCH_NORM, Runs, accelerate, finish, free_port, start
 
 TRAIN = ("-m", "tdma_scale.train")
 PLUGINS = {"plugins": [str(Path(__file__).parents[1] / "plugins/outside.py")]}

@@ -16,7 +16,7 @@ from tdma_scale.distributed.stopping import Stopped
 from tdma_scale.errors import UserError
 from tdma_scale.runs import checkpoints
 from tests.engine.children import CHILDREN, train_in_child
-from tests.runs import NO_BATCH_NORM, finish, start, stop_after, torchrun, wait_until
+from tests.training import NO_BATCH_NORM, finish, start, stop_after, torchrun, wait_until
 
 TRAIN = ("-m", "tdma_scale.train")
 TIMINGS = ("images_per_second", "data_wait_share")

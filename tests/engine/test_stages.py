@@ -15,7 +15,7 @@ from tdma_scale.errors import UserError
 from tdma_scale.recipe.schema import Stage
 from tdma_scale.shards.write.sharding import shard_dataset
 from tests.images import class_folders
-from tests.runs import NO_BATCH_NORM, Runs
+from tests.training import NO_BATCH_NORM, Runs
 
 ONE_STAGE = {"stages": {"crt": None}}
 

@@ -15,7 +15,7 @@ from tdma_scale.errors import UserError
 from tdma_scale.plugins.files import load_plugins
 from tdma_scale.recipe.loading import load_recipe
 from tdma_scale.report.gathering import write_report
-from tests.runs import BIN, stop_after
+from tests.training import BIN, stop_after
 
 FIRST = {
     "epochs": 3,

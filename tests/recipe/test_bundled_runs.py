@@ -5,7 +5,7 @@ import pytest
 from tdma_scale.engine.run import run
 from tdma_scale.recipe.files import bundled_files
 from tdma_scale.recipe.loading import load_recipe
-from tests.runs import TINY_BERT
+from tests.training import TINY_BERT
 
 
 @pytest.mark.parametrize("name", [name for name in bundled_files() if "/" not in name])

@@ -14,7 +14,7 @@ from tdma_scale.results.metrics import Predictions
 from tdma_scale.shards.format.manifest import ClassName
 from tdma_scale.shards.write.sharding import shard_dataset
 from tests.images import class_folders
-from tests.runs import Runs
+from tests.training import Runs
 
 NAME = "<img src=x onerror=alert(1)> & $x^$"
 

@@ -15,8 +15,8 @@ from tdma_scale.shards.dataset import open_dataset
 from tdma_scale.shards.sampling.plan import Placement
 from tdma_scale.shards.write.sharding import shard_dataset
 from tests.images import class_folders
-from tests.runs import BIN, Runs, finish, start, torchrun
 from tests.servers import point_clients_at, s3_serving, serving
+from tests.training import BIN, Runs, finish, start, torchrun
 
 COUNTS = {"ant": 150, "bee": 100, "cat": 41, "dog": 12}
 IMAGES = sum(COUNTS.values())

@@ -13,8 +13,8 @@ from tdma_scale.errors import DatasetError
 from tdma_scale.shards.dataset import open_dataset
 from tdma_scale.shards.read.remote import client
 from tdma_scale.shards.read.remote.waiting import Stop
-from tests.runs import BIN
 from tests.servers import point_clients_at, serving
+from tests.training import BIN
 
 
 @pytest.mark.parametrize("stall", ["silence", "headers", "body"])

@@ -15,7 +15,7 @@ from tdma_scale.errors import UserError
 from tdma_scale.report.gathering import write_report
 from tdma_scale.runs import checkpoints
 from tdma_scale.runs.folder import RunFolder
-from tests.runs import TINY_BERT, Runs, stop_after
+from tests.training import TINY_BERT, Runs, stop_after
 
 QUICK = {"stages": {"representation": {"max_steps": 3, "augment": "none"}, "crt": {"max_steps": 3}}}
 

@@ -5,7 +5,7 @@ import pytest
 from tdma_scale.cli.comparing import report, sweep
 from tdma_scale.distributed.stopping import Stopped
 from tdma_scale.errors import UserError
-from tests.runs import stop_after
+from tests.training import stop_after
 
 QUICK = {"stages": {"representation": {"max_steps": 2, "augment": "none"}, "crt": None}}
 
