@@ -82,7 +82,7 @@ class TrainedStage:
         hooks = Hooks(
             self._methods, objective.to(processes.device), schedule, self._class_counts(), processes.is_main
         )
-        classifier = partial(self._classifier, blank_head, cached=cache is not None)
+        classifier = partial(self._classifier, blank_head, objective.loss.criterion, cached=cache is not None)
 
         def begin_epoch(epoch: int) -> None:
             objective.loss.logit_offset.copy_(self._stage.logit_adjustment * self._log_prior(epoch))
@@ -239,7 +239,9 @@ class TrainedStage:
         return kind(objective, self._methods, schedule, self._processes, compiled)
 
     @torch.no_grad()
-    def _classifier(self, blank_head: TrainedHead, weights: Tensors, *, cached: bool) -> Classifier:
+    def _classifier(
+        self, blank_head: TrainedHead, criterion: nn.Module, weights: Tensors, *, cached: bool
+    ) -> Classifier:
         """A plain model with the objective's `weights`."""
         start, kind, head = self._start.model, self._methods.kind, copy.deepcopy(blank_head)
         with torch.enable_grad():  # which building needs, to find the parameters that are never used
@@ -251,7 +253,7 @@ class TrainedStage:
             )
         kind.finish(backbone)
         model = Classifier(backbone, start.config)
-        set_head(model.head, *head.linear())
+        set_head(model.head, *getattr(criterion, "final_head", lambda *same: same)(*head.linear()))
         return model.eval()
 
     def _log_prior(self, epoch: int) -> Tensor:

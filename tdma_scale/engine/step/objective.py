@@ -59,6 +59,8 @@ class HeadLoss(nn.Module):
             if module is not None and not isinstance(module, TextAugment):
                 for parameter in module.parameters():
                     terms["loss"] = terms["loss"] + 0 * parameter.sum()
+        if "weight" in self._asked:  # such a loss may have no use for the bias
+            terms["loss"] = terms["loss"] + 0 * bias.sum()
         return terms | {"train_accuracy": 100.0 * top}
 
     def _parts(self, logits: Tensor, target: Target, features: Tensor | None, weight: Tensor) -> Terms:

@@ -58,6 +58,51 @@ class ConvNet(nn.Module):
         return maps.mean((2, 3))
 
 
+class BasicBlock(nn.Module):
+    """Where it widens, its shortcut takes every other pixel and pads with zeros, and so has no weights."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.stride, self.added = outputs // inputs, (outputs - inputs) // 2
+        self.residual = nn.Sequential(
+            nn.Conv2d(inputs, outputs, 3, self.stride, padding=1, bias=False),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(outputs, outputs, 3, padding=1, bias=False),
+            nn.BatchNorm2d(outputs),
+        )
+
+    def forward(self, maps: Tensor) -> Tensor:
+        shortcut = maps
+        if self.added:
+            shortcut = nn.functional.pad(maps[:, :, ::2, ::2], (0, 0, 0, 0, self.added, self.added))
+        return nn.functional.relu(self.residual(maps) + shortcut)
+
+
+@register.backbone("resnet32")
+class ResNet32(nn.Module):
+    """The CIFAR ResNet of He et al. (2016), which most long-tail papers use."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.num_features = 64
+        self.feature_info = [{"module": f"stages.{depth}"} for depth in range(3)]
+        self.stem = _convolution(3, 16)
+        self.stages = nn.Sequential(
+            *(
+                nn.Sequential(BasicBlock(inputs, width), *(BasicBlock(width, width) for _ in range(4)))
+                for inputs, width in ((16, 16), (16, 32), (32, 64))
+            )
+        )
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d):
+                nn.init.kaiming_normal_(layer.weight)
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps: Tensor = self.stages(self.stem(images))
+        return maps.mean((2, 3))
+
+
 @register.backbone("resnet18_cifar")
 def cifar_resnet18(**options: object) -> nn.Module:
     """ResNet-18 with a 3×3 stem and no pooling after it."""
