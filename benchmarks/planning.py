@@ -7,6 +7,7 @@ from dataclasses import astuple
 import numpy as np
 
 from benchmarks.harness import OURS, Row, arguments, report, side_by_side
+from tdma_scale.data.sampler import Sampler
 from tdma_scale.shards.format.index import Index
 from tdma_scale.shards.sampling.plan import Placement, SamplePlan
 
@@ -19,10 +20,12 @@ def synthetic_index(samples: int, classes: int) -> Index:
 
 
 def measure(index: Index, sampler: str, window: int | None) -> Row:
+    shares = Sampler(sampler, np.bincount(index.label).tolist()).shares()
+
     def first_batch() -> object:
         place = Placement(rank=9, world=256, node=1, nodes=32)
         options = {"seed": 0, "stage": "", "epochs": 2, "batch_size": 4096, "accumulation": 1}
-        return next(SamplePlan(index, sampler=sampler, placement=place, **options).rows(0, window))
+        return next(SamplePlan(index, sampler=shares, placement=place, **options).rows(0, window))
 
     work = f"an epoch of {len(index):,} samples, {sampler}, {'streamed' if window else 'local'}"
     row = Row(work, side_by_side({OURS: first_batch}, repeats=3, warmup=0))

@@ -81,6 +81,7 @@ class Lab:
 
     def reference(self, shared: Overrides) -> Trial:
         """The eager fp32 run in one process."""
+        self.inputs()  # a missing package skips each check, and is no failure of the run
         return self.once(f"the reference run {dict(shared)}", lambda: self.train(shared, inspect=True))
 
     def train(

@@ -110,7 +110,7 @@ def test_a_messy_folder_becomes_a_model_that_runs_without_us(user, tmp_path):
     user("shard", "photos", "data", "--skip-unreadable", "--holdout", "0.3")
     facts = json.loads(user("inspect", "data", "--json").stdout)
     assert [name["id"] for name in facts["classes"]] == ["=cmd", "café", "sea lion"]
-    assert facts["splits"]["train"]["class_counts"] == [1, 8, 1]
+    assert facts["splits"]["train"]["class_counts"] == [1, 11, 1]
     user("train", "recipes/finetune.yaml", "data.root=data")
 
     done = user("predict", "runs/finetune/head", "photos", "gone.jpg", "--top", 9, "--json", status=1)

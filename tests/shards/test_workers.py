@@ -80,7 +80,9 @@ assert not {"torch", "webdataset"} & set(sys.modules)
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
 def test_workers_end_with_their_parent(ending):
     script = """
+import signal
 from tdma_scale.shards.workers import Workers
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits none
 with Workers(2) as pool:
     pool.run(exec, ["import os, time; os.write(1, b'%d\\\\n' % os.getpid()); time.sleep(99)"] * 2, [1, 1], "")
 """

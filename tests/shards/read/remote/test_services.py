@@ -102,10 +102,11 @@ def test_a_download_goes_on_from_where_it_broke(server, tmp_path):
     dataset = open_dataset(server.url, cache_dir=tmp_path)
     server.most_bytes = 200_000
     assert [fault for _, fault in check_files(dataset) if fault] == []
-    starts = [headers["Range"] for path, headers in server.requests if path == "/train-000000.tar"]
-    assert starts[0] is None
-    assert not any(start.startswith("bytes=0-") for start in starts[1:])
-    assert len(starts) > 2
+    asked = [headers["Range"] or "=0-" for path, headers in server.requests if path == "/train-000000.tar"]
+    starts = [int(span.partition("=")[2].partition("-")[0]) for span in asked]
+    # aiohttp drops what it has buffered when a connection breaks, so a start may come twice.
+    assert starts == sorted(starts)
+    assert len(set(starts)) > 2
 
 
 @pytest.mark.parametrize(
