@@ -19,8 +19,14 @@ FORMAT = "tdma_scale.model"
 VERSION = 2
 WEIGHTS_NAME = "model.safetensors"
 CONFIG_NAME = "config.json"
+# Beside those two, in the folder of a run's stage:
+PREDICTIONS = "predictions.safetensors"
+CROSS_VALIDATION = "cross_validation.safetensors"
+NOVELTY = "novelty.safetensors"
+TRAINING_STATE = "training.safetensors"  # `log_prior`, and `projection` or `text` if the stage had one
 RESTORE = "Copy the model folder again, or train it again."
 QUANTIZED = ("int8", "mixed")  # the quickest first
+PRECISIONS = (*QUANTIZED, "auto", "fp32")
 Arrays = dict[str, NDArray[Any]]
 
 
@@ -32,7 +38,7 @@ class Plan:
     backbone: str  # the digest of the weights for which this was chosen
 
     def __post_init__(self) -> None:
-        if self.precision not in ("fp32", "auto", *QUANTIZED):
+        if self.precision not in PRECISIONS:
             raise ValueError(f"unknown precision {self.precision!r}")
 
 
@@ -92,6 +98,24 @@ def read_weights(folder: str | Path, classes: int) -> tuple[Arrays, Arrays]:
     if shapes != {"weight": (2, (classes,)), "bias": (1, (classes,))}:
         raise UserError(f"The head in {path} does not fit the classes in its config. {RESTORE}")
     return backbone, head
+
+
+def training_state(folder: str | Path) -> Arrays:
+    path = Path(folder, TRAINING_STATE).expanduser()
+    try:
+        return load_file(path) if path.exists() else {}
+    except SafetensorError as error:
+        raise UserError(f"{path} is damaged ({error}). {RESTORE}") from error
+
+
+def held_log_prior(folder: Path, classes: int) -> NDArray[np.float64]:
+    """How much more common than an even share the head takes each class to be, as a logarithm."""
+    held = training_state(folder).get("log_prior")
+    if held is None or held.shape != (classes,):
+        raise UserError(
+            f"{folder} lacks {TRAINING_STATE}, which holds its prior. Copy the stage's whole folder."
+        )
+    return held.astype(np.float64)
 
 
 def arrays_digest(weights: Arrays) -> str:

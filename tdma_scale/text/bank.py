@@ -70,7 +70,7 @@ def load_bank(
             if tensors is None:
                 tensors = _build(prompts, name, device, show_progress)
                 write_bank(path, tensors, header, prompts, str(name))
-    tensors["variant_attributes"] = torch.arange(prompts.variants) % len(prompts.attributes)
+    tensors["variant_attributes"] = torch.arange(prompts.variants) % max(1, len(prompts.attributes))
     if device is not None and torch.device(device).type != "cpu":  # a move to "cpu:0" would copy
         tensors = {field: tensor.to(device) for field, tensor in tensors.items()}
     return Bank(**tensors, templates=prompts.templates, attributes=prompts.attributes, path=path)

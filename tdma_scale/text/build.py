@@ -21,12 +21,13 @@ def build_tensors(prompts: Prompts, encoder: TextEncoder, show_progress: bool = 
     # Prompts that the encoder cannot read should show now, not an hour in.
     encoder.checked_tokens(prompts.class_texts)
     longest = max(prompts.class_texts, key=lambda text: len(text.encode()))
-    encoder.checked_tokens([form.replace(SLOT, longest) for form in forms])
+    encoder.checked_tokens([form.replace(SLOT, longest) for form in forms or prompts.templates])
 
-    attribute_embeddings = encoder.encode(prompts.attribute_words())
+    # Without attributes there is still a width to find.
+    attribute_embeddings = encoder.encode(prompts.attribute_words() or [longest])[:attributes]
     deltas = _empty_bank(classes, prompts.variants, attribute_embeddings.shape[1])
-    class_embeddings = torch.zeros_like(deltas[:, 0])
-    variants = [range(first, first + attributes) for first in range(0, prompts.variants, attributes)]
+    class_embeddings = deltas.new_zeros(classes, deltas.shape[2])
+    variants = [range(at * attributes, (at + 1) * attributes) for at in range(len(prompts.templates))]
     in_turn = [
         form
         for template, own in zip(prompts.templates, variants, strict=True)

@@ -7,9 +7,12 @@ from typing import Any
 
 import open_clip
 import torch
+from huggingface_hub import hf_hub_download
 from open_clip.factory import _find_checkpoint_in_dir, load_state_dict
 from open_clip.model import _build_text_tower
 from open_clip.pretrained import download_pretrained_from_hf
+from open_clip.tokenizer import canonicalize_text
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from tdma_scale.errors import UserError
@@ -17,6 +20,7 @@ from tdma_scale.text.encoder import TextEncoder, unknown_token
 from tdma_scale.text.encoder_name import CHOICES, EncoderName
 from tdma_scale.text.trie import additive_mask, run_sharing_prefixes
 
+TOKENIZER = "tokenizer.json"
 # A text tower with no other setting is CLIP's own: causal, and read at the last token.
 _CLASSIC_SETTINGS = {"context_length", "vocab_size", "width", "heads", "layers", "mlp_ratio"}
 
@@ -31,8 +35,17 @@ def load_open_clip(name: EncoderName, device: torch.device) -> TextEncoder:
     if "trust_remote_code" in json.dumps(config):
         raise UserError(f"The text encoder {name} asks to run code of its own, which is never done.")
     quick_gelu = quick_gelu or config.get("quick_gelu", False)
-    tokenizer = open_clip.get_tokenizer(model)
     settings = config.get("text_cfg")
+    if settings and "siglip2" in settings.get("hf_tokenizer_name", "").lower():
+        with torch.device("meta"):  # its table of words alone would take seconds to fill at random
+            tower = _build_text_tower(config["embed_dim"], settings, quick_gelu)
+        stored = load_state_dict(checkpoint, weights_only=True)
+        tower.load_state_dict({key: stored[f"text.{key}"] for key in tower.state_dict()}, assign=True)
+        in_folder = model.startswith("local-dir:") and Path(model.removeprefix("local-dir:"), TOKENIZER)
+        return Siglip2TextTower(
+            tower, in_folder or hf_hub_download(settings["hf_tokenizer_name"], TOKENIZER), device
+        )
+    tokenizer = open_clip.get_tokenizer(model)
     if settings and set(settings) <= _CLASSIC_SETTINGS and isinstance(tokenizer, open_clip.SimpleTokenizer):
         tower = _build_text_tower(config["embed_dim"], settings, quick_gelu)
         # safetensors maps the file, so the image tower's weights are never read.
@@ -97,6 +110,25 @@ class ClipTextTower(TextEncoder):
         inputs = self.tower.token_embedding(tokens) + self.tower.positional_embedding[positions]
         mask = additive_mask(visible).repeat_interleave(self.tower.heads, dim=0)
         return self.tower.transformer(inputs, attn_mask=mask)
+
+
+class Siglip2TextTower(TextEncoder):
+    """Its repository has no `config.json`, on which open_clip's tokenizer can fail."""
+
+    def __init__(self, tower: Any, tokenizer: str | Path, device: torch.device) -> None:
+        super().__init__(device, tower.context_length)
+        self.tower = tower.eval().to(device, torch.float32)
+        self.tokenizer = Tokenizer.from_file(str(tokenizer))
+        self.tokenizer.no_padding()
+        self.tokenizer.no_truncation()
+
+    def _tokenize(self, prompts: Sequence[str]) -> list[list[int]]:
+        return [self.tokenizer.encode(canonicalize_text(prompt)).ids for prompt in prompts]
+
+    def _embed(self, prompts: Sequence[str], tokens: list[list[int]]) -> Tensor:
+        return self._run_unpadded(
+            self.tower, [row + [0] * (self.context_length - len(row)) for row in tokens]
+        )
 
 
 class WholeOpenClipModel(TextEncoder):

@@ -14,18 +14,24 @@ FUSED = "com.microsoft"  # the domain of ONNX Runtime's own operators
 class Graph:
     """Adds to a model. An input is the name of an earlier output, or an array, which becomes a constant."""
 
-    def __init__(self, model: Any, prefix: str) -> None:
+    def __init__(self, model: Any, prefix: str, fused: bool = True) -> None:
         self.model, self._prefix, self._count = model, prefix, 0
-        if all(opset.domain != FUSED for opset in model.opset_import):
+        if fused and all(opset.domain != FUSED for opset in model.opset_import):
             model.opset_import.append(helper.make_opsetid(FUSED, 1))
 
     @classmethod
     def of_one_image(cls, size: int) -> "Graph":
-        image = helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, [1, 3, size, size])
-        empty = helper.make_graph([], "backbone", [image], [])
-        return cls(
-            helper.make_model(empty, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=10), "t"
-        )
+        return cls._empty([1, 3, size, size], "t")
+
+    @classmethod
+    def of_batches(cls, size: int) -> "Graph":
+        return cls._empty(["batch", 3, size, size], "batch_")
+
+    @classmethod
+    def _empty(cls, shape: list[Any], prefix: str) -> "Graph":
+        images = helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, shape)
+        empty, opsets = helper.make_graph([], "backbone", [images], []), [helper.make_opsetid("", OPSET)]
+        return cls(helper.make_model(empty, opset_imports=opsets, ir_version=10), prefix)
 
     def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> str:
         return self.several(1, operator, *inputs, **attributes)[0]

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image, ImageDraw
 
-from tdma_scale.data.preprocessing import Preprocessing
+from tdma_scale.data.preprocessing import Pixels, Preprocessing
 from tdma_scale.inference.network import Floats
 from tdma_scale.inference.runtime.session import normalized
 
@@ -11,9 +11,12 @@ SHAPES = 300
 
 
 def probes(count: int, preprocessing: Preprocessing) -> list[Floats]:
+    return [normalized(pixels, preprocessing) for pixels in drawn_pictures(count, preprocessing.image_size)]
+
+
+def drawn_pictures(count: int, size: int) -> list[Pixels]:
     """Overlapping shapes of all sizes ("dead leaves"), which have the edges and flat areas of photos."""
-    random, size = np.random.default_rng(0), preprocessing.image_size
-    side, images = 2 * size, []
+    random, side, images = np.random.default_rng(0), 2 * size, []
     for _ in range(count):
         picture = Image.new("RGB", (side, side))
         canvas = ImageDraw.Draw(picture)
@@ -21,5 +24,5 @@ def probes(count: int, preprocessing: Preprocessing) -> list[Floats]:
             (x, y), down = random.uniform(0, side, 2), across * random.uniform(0.3, 1)
             colour = np.clip(random.uniform(0, 255) + random.normal(0, 35, 3), 0, 255).astype(int)
             canvas.ellipse((x - across, y - down, x + across, y + down), fill=tuple(colour.tolist()))
-        images.append(normalized(np.array(picture.resize((size, size))), preprocessing))
+        images.append(np.array(picture.resize((size, size))))
     return images

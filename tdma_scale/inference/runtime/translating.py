@@ -15,7 +15,7 @@ from tdma_scale.inference.eager import evaluating, on_device
 from tdma_scale.inference.runtime.graph import OPSET
 from tdma_scale.inference.runtime.probes import probes
 from tdma_scale.inference.runtime.session import INPUT, open_session
-from tdma_scale.inference.runtime.vit import vision_transformer, vit_graph
+from tdma_scale.inference.runtime.vit import can_write, written_graph
 
 AGREEMENT = 1e-4  # of the features' length
 
@@ -29,8 +29,8 @@ def float_graph(backbone: nn.Module, preprocessing: Preprocessing) -> bytes | No
         writers: list[Callable[[], Any]] = [
             lambda: traced(backbone, torch.from_numpy(image), opset_version=OPSET).model_proto
         ]
-        if vit := vision_transformer(backbone):
-            writers.insert(0, lambda: vit_graph(vit, preprocessing.image_size))
+        if can_write(backbone):
+            writers.insert(0, lambda: written_graph(backbone, preprocessing.image_size))
         for write in writers:
             with suppress(Exception):  # unusual networks fail in many ways, and PyTorch runs them all
                 graph: bytes = write().SerializeToString()

@@ -12,9 +12,29 @@ from torch import Tensor, nn
 from tdma_scale.inference.network import Floats
 from tdma_scale.inference.runtime.graph import FUSED, Graph
 from tdma_scale.inference.runtime.session import INPUT
+from tdma_scale.model.backbones.from_joined import EPSILON, VIEWS, Joined, Member
 
 
-def vision_transformer(backbone: nn.Module) -> Any:
+def can_write(backbone: nn.Module) -> bool:
+    members = backbone.backbones if isinstance(backbone, Joined) else [backbone]
+    return all(_vision_transformer(member) is not None for member in members)
+
+
+def written_graph(backbone: nn.Module, size: int) -> Any:
+    """timm has more variants than this knows, so the caller must compare the result with PyTorch's."""
+    graph = Graph.of_one_image(size)
+    if isinstance(backbone, Joined):
+        parts = []
+        for network, member in zip(backbone.backbones, backbone.members, strict=True):
+            image, side = _member_input(graph, member, size), member.architecture["image_size"]
+            parts += _features(graph, image, _vision_transformer(network), side, member.layers)
+        graph.output(graph("Concat", *parts, axis=2))
+    else:
+        graph.output(*_features(graph, INPUT, _vision_transformer(backbone), size, []))
+    return graph.model
+
+
+def _vision_transformer(backbone: nn.Module) -> Any:
     """The timm ViT that the backbone is, or wraps as open_clip does. None if there is none."""
     trunk = getattr(getattr(backbone, "visual", None), "trunk", backbone)
     libraries = [type(part).__module__.partition(".")[0] for part in trunk.modules()]
@@ -22,24 +42,39 @@ def vision_transformer(backbone: nn.Module) -> Any:
     return trunk if is_vit and set(libraries) <= {"timm", "torch"} else None  # and so has no LoRA adapter
 
 
-def vit_graph(vit: Any, size: int) -> Any:
-    """timm has more variants than this knows, so the caller must compare the result with PyTorch's."""
-    graph = Graph.of_one_image(size)
-    tokens = _norm(graph, _embedded(graph, vit, size), vit.norm_pre)
-    for block in vit.blocks:
-        only_first = block is vit.blocks[-1] and vit.global_pool == "token"
+def _member_input(graph: Graph, member: Member, size: int) -> str:
+    image, side = INPUT, member.architecture["image_size"]
+    if side != size:
+        image = graph("Resize", image, "", "", [1, 3, side, side], mode="linear", antialias=1)
+    scale, shift = (np.reshape(values, (3, 1, 1)) for values in (member.scale, member.shift))
+    image = graph("Add", graph("Mul", image, scale), shift)
+    for axis in VIEWS[member.view]:
+        image = graph("Slice", image, [-1], [-side - 1], [axis], [-1])
+    return image
+
+
+def _features(graph: Graph, image: str, vit: Any, size: int, layers: list[int]) -> list[str]:
+    """The output, and then the poolings of each of `layers`: all [1, 1, width]."""
+    tokens, pooled_layers = _norm(graph, _embedded(graph, image, vit, size), vit.norm_pre), []
+    for layer, block in enumerate(vit.blocks):
+        only_first = block is vit.blocks[-1] and vit.global_pool == "token" and layer not in layers
         tokens = _block(graph, tokens, block, only_first)
+        if layer in layers:
+            patches = graph("LayerNormalization", tokens, np.ones(vit.embed_dim), epsilon=EPSILON)
+            mean = graph("ReduceMean", patches, [1])
+            centred = graph("Sub", patches, mean)
+            spread = graph("Sqrt", graph("ReduceMean", graph("Mul", centred, centred), [1]))
+            pooled_layers += [mean, spread, graph("ReduceMax", patches, [1])]
     pooled = _norm(graph, _pooled(graph, _norm(graph, tokens, vit.norm), vit), vit.fc_norm)
-    graph.output(_linear(graph, pooled, vit.head) if isinstance(vit.head, nn.Linear) else pooled)
-    return graph.model
+    return [_linear(graph, pooled, vit.head) if isinstance(vit.head, nn.Linear) else pooled, *pooled_layers]
 
 
-def _embedded(graph: Graph, vit: Any, size: int) -> str:
+def _embedded(graph: Graph, image: str, vit: Any, size: int) -> str:
     """[1, tokens, width]"""
     layer, prefix = vit.patch_embed.proj, vit.num_prefix_tokens
     width, _, patch, _ = layer.weight.shape
     side = size // patch
-    image = graph("Slice", INPUT, [0, 0], [side * patch] * 2, [2, 3]) if size % patch else INPUT
+    image = graph("Slice", image, [0, 0], [side * patch] * 2, [2, 3]) if size % patch else image
     patches = graph("Transpose", graph("Reshape", image, [3, side, patch, side, patch]), perm=[1, 3, 0, 2, 4])
     # What timm makes of blank patches is the prefix tokens and the positions, however it arranges them.
     blank = layer.weight.new_zeros((1, side, side, width) if vit.dynamic_img_size else (1, side**2, width))

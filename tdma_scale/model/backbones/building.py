@@ -19,7 +19,7 @@ from tdma_scale import register
 from tdma_scale.errors import UserError
 from tdma_scale.model.backbones.architecture import Architecture, InputStyle, Weights, refuse_factory_options
 
-LIBRARIES = ("timm", "open_clip", "transformers")
+LIBRARIES = ("timm", "open_clip", "transformers", "joined")
 
 
 def create_backbone(
@@ -39,7 +39,8 @@ def create_backbone(
             backbone = _registered(architecture, pretrained)
             style = InputStyle(**getattr(backbone, "input_style", {}))
     _finish(backbone, architecture)
-    return backbone, replace(architecture, pretrained_from=name if pretrained else None), style
+    origin = architecture.pretrained_from or name
+    return backbone, replace(architecture, pretrained_from=origin if pretrained else None), style
 
 
 def rebuild_backbone(architecture: Architecture, weights: Weights | None = None) -> nn.Module:
@@ -74,7 +75,7 @@ def hidden_layers(backbone: Any) -> list[nn.Module]:
     """The modules, in order, whose outputs are the backbone's successive hidden states."""
     names = [layer["module"] for layer in getattr(backbone, "feature_info", ()) if layer["module"]]
     if not names:
-        raise UserError("This backbone names no hidden layers for manifold_mixup. Use mixup or cutmix.")
+        raise UserError("This backbone names no hidden layers, which manifold_mixup and `depths` need.")
     return [backbone.get_submodule(name) for name in dict.fromkeys(names)]
 
 
@@ -95,7 +96,7 @@ def _library_of(name: str) -> tuple[str, str]:
     prefix, colon, rest = name.partition(":")
     if method := register.backbone.methods.get(name):
         return "plugin" if method.source else "built_in", name
-    if colon and prefix in LIBRARIES:
+    if name == "joined" or (colon and prefix in LIBRARIES):
         return prefix, rest
     if prefix in ("hf-hub", "local-dir"):
         return "timm", name
