@@ -1,5 +1,5 @@
-# As finetune.yaml on a frozen CLIP, with each class's features pulled towards its text. Needs real class names.
-base: finetune.yaml
+# As finetune_steps.yaml on a frozen CLIP, with each class's features pulled towards its text. Needs real class names.
+base: finetune_steps.yaml
 output: runs/finetune_clip
 model: {backbone: "open_clip:ViT-B-32-quickgelu:openai"}
 text: {encoder: clip, projection: identity}

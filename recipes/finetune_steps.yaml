@@ -1,6 +1,5 @@
-# The default for your own images: a frozen DINOv2 and a head that is corrected for the long tail.
-# Run it with data.root=DATASET. It uses no text, so any class names will do.
-output: runs/finetune
+# A frozen DINOv2 and a head that is trained in steps, for trying losses, samplers and augmentations.
+output: runs/finetune_steps
 precision: fast
 data:
   image_size: 224

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -31,6 +31,7 @@ class Copy:
     split: str
     path: str
     label: str  # the class's id
+    sample: int = field(default=0, compare=False)  # its row in the split
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,10 @@ class Findings:
     identical_only: str | None  # why near-copies were not looked for
 
 
-def find_duplicates(dataset: Dataset, progress: "Progress | None" = None) -> Findings:
+def find_duplicates(
+    dataset: Dataset, progress: "Progress | None" = None, stored_only: bool = False
+) -> Findings:
+    """`stored_only` reads no image, and so finds only identical files where an index has no fingerprints."""
     names = list(dataset.manifest.splits)
     origins = [dataset.origins(name) for name in names]
     paths = [path for origin in origins for path in origin.paths]
@@ -57,7 +61,8 @@ def find_duplicates(dataset: Dataset, progress: "Progress | None" = None) -> Fin
     splits = np.repeat(np.arange(len(names)), [len(origin.paths) for origin in origins])
 
     def copy(row: int) -> Copy:
-        return Copy(names[splits[row]], paths[row], dataset.manifest.classes[labels[row]].id)
+        sample = int(row - splits.searchsorted(splits[row]))
+        return Copy(names[splits[row]], paths[row], dataset.manifest.classes[labels[row]].id, sample)
 
     def misleading(numbers: Numbers) -> Duplicates:
         order = numbers.argsort(kind="stable")
@@ -72,6 +77,8 @@ def find_duplicates(dataset: Dataset, progress: "Progress | None" = None) -> Fin
     identical = misleading(clusters(digests))
     stored = dict(zip(names, (origin.fingerprints for origin in origins), strict=True))
     unread = [dataset.manifest.splits[name] for name in names if stored[name] is None]
+    if stored_only and unread:
+        return Findings(identical, identical, "the index has no fingerprints.")
     if "://" in dataset.name and sum(tar.bytes for split in unread for tar in split.shards) > MOST_FETCHED:
         return Findings(identical, identical, "they are too many to download. Inspect a local copy.")
     try:

@@ -1,7 +1,7 @@
 """A dataset's classes: one numbering for all its splits, and the text that prompts use."""
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -29,9 +29,19 @@ class Classes:
 
 
 def settle_classes(
-    existing: Manifest, labels: set[str], number_names: Mapping[str, str] | None, class_names: Path | None
+    existing: Manifest,
+    labels: set[str],
+    number_names: Mapping[str, str] | None,
+    class_names: Path | None,
+    added: Sequence[str] = (),
 ) -> Classes:
-    """Keep the dataset's classes, whose positions never change, and add the source's new ones after them."""
+    """Keep the dataset's classes, whose positions never change, and add the source's new ones after them.
+
+    Last come the `added` ones, which need have no image.
+    """
+    added = [class_identity(name) for name in added]
+    if "" in added:
+        raise DatasetError("--add-class needs a name.")
     _check_count(len(labels))
     known = {name.id: name.text for name in existing.classes}
     spelt = {label: class_identity(label) for label in _in_usual_order(labels)}
@@ -39,7 +49,7 @@ def settle_classes(
     own_names = {label: class_identity(name) for label, name in (number_names or {}).items()}
     texts = {}
     if class_names is not None:
-        texts = read_class_names(class_names, list(spelt.values()), [*own_names.values(), *known])
+        texts = read_class_names(class_names, list(spelt.values()), [*own_names.values(), *known, *added])
 
     ids = _ids_of_numbers(existing, spelt, own_names, texts) if numbered else spelt
     if known and known.keys().isdisjoint(ids.values()):
@@ -51,6 +61,7 @@ def settle_classes(
     usual = {ids[label]: default_text(own_names.get(label, ids[label])) for label in spelt}
     # A class that an earlier split knew only by its number takes the name that this one has for it.
     default = known | {name: text for name, text in usual.items() if known.get(name, name) == name}
+    default |= {name: default_text(name) for name in added if name not in default}
     names = [ClassName(name, given.get(name, text)) for name, text in default.items()]
     _check_names(names, known, given, class_names)
 

@@ -1,7 +1,7 @@
 """`shard_dataset`: from a source of labelled images to a dataset."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from tdma_scale.shards.format.manifest import Manifest, Split
 from tdma_scale.shards.read.location import check_local
 from tdma_scale.shards.sources.classes import Classes, settle_classes
 from tdma_scale.shards.sources.reading import SourceOptions, read_source
+from tdma_scale.shards.sources.relabelling import relabel
 from tdma_scale.shards.sources.samples import (
     TRAIN,
     VAL,
@@ -49,6 +50,8 @@ def shard_dataset(
     dataset: Path,
     *,
     class_names: Path | None = None,
+    added_classes: Sequence[str] = (),
+    corrections: Path | None = None,
     imbalance_factor: float | None = None,
     seed: int = 0,
     short_side: int | None = None,
@@ -67,7 +70,13 @@ def shard_dataset(
     options = SourceOptions(**source_options)
     split, list_file = options.split, options.list_file
     _check_options(split, imbalance_factor, short_side, shard_size, holdout)
-    for what, path in {"The source": source, "--list": list_file, "--class-names": class_names}.items():
+    files = {
+        "The source": source,
+        "--list": list_file,
+        "--class-names": class_names,
+        "--relabel": corrections,
+    }
+    for what, path in files.items():
         if path is not None and not path.exists():
             check_local(path, what)
             raise DatasetError(f"{path} does not exist.")
@@ -79,9 +88,11 @@ def shard_dataset(
             remark(line)
         _check_splits(found, imbalance_factor, holdout)
         labels = {sample.label for samples in found.splits.values() for sample in samples}
-        classes = settle_classes(stage.existing, labels, found.number_names, class_names)
+        classes = settle_classes(stage.existing, labels, found.number_names, class_names, added_classes)
         _label_by_id(found, classes)
         class_ids = list(classes.positions)
+        if corrections is not None:
+            remark(relabel(found, corrections, classes.positions))
 
         def write(rendering: Rendering) -> tuple[_Selection, dict[str, list[Shard]]]:
             chosen = _Selection(dict(found.splits))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import typer
 
-from tdma_scale.cli import comparing, datasets, models, sharding, training
+from tdma_scale.cli import checking, comparing, datasets, models, sharding, training
 from tdma_scale.cli.errors import reporting_mistakes
 
 app = typer.Typer(
@@ -19,7 +19,7 @@ app = typer.Typer(
 _COMMANDS: list[Callable[..., None]] = [
     *(training.demo, sharding.shard, datasets.index, datasets.inspect, datasets.verify),
     *(training.recipes, training.embed, training.train, comparing.sweep),
-    *(models.evaluate, models.predict, models.export, comparing.report),
+    *(checking.evaluate, checking.audit, models.predict, models.export, comparing.report),
 ]
 for _command in _COMMANDS:
     app.command()(_command)

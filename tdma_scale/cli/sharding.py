@@ -46,6 +46,13 @@ def shard(
         bool, Option("--whole-labels", help="Take a cell that looks like several labels as one class.")
     ] = False,
     class_names: ClassNames = None,
+    add_class: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A class that has a name and no image yet. Repeats.")
+    ] = None,
+    relabel: Annotated[
+        Path | None,
+        Option(metavar="TABLE", help="Corrections by path and label, such as `audit --csv` prints."),
+    ] = None,
     imbalance_factor: Annotated[
         float | None,
         Option(help="Thin the train split until its largest class is this many times its smallest."),
@@ -95,6 +102,8 @@ def shard(
             group_column=group_column,
             group_pattern=group_pattern,
             class_names=class_names,
+            added_classes=add_class or (),
+            corrections=relabel,
             imbalance_factor=imbalance_factor,
             seed=seed,
             short_side=short_side,

@@ -15,24 +15,25 @@ from tdma_scale.distributed.devices import exact_fp32
 from tdma_scale.distributed.processes import Processes
 from tdma_scale.distributed.stopping import Stopped, StopRequests
 from tdma_scale.engine.launch.joining import choose_dtype, join
-from tdma_scale.engine.stages.computed import compute_head
+from tdma_scale.engine.stages.computed import compute_head, probe_head
+from tdma_scale.engine.stages.outcome import Outcome
 from tdma_scale.engine.stages.start import Start, check_outside_start, starting_model
 from tdma_scale.engine.stages.text import ClassTexts
 from tdma_scale.engine.stages.trained import TrainedStage
 from tdma_scale.engine.step.optimizer import check_optimizer
+from tdma_scale.engine.step.schedule import derive_seed
 from tdma_scale.errors import Diverged, UserError
 from tdma_scale.inference.reader import Reader
 from tdma_scale.model.classifier import Classifier
-from tdma_scale.model.folder import save_model, write_weights
+from tdma_scale.model.stored import PREDICTIONS
 from tdma_scale.plugins.files import load_plugins
 from tdma_scale.recipe.methods import StageMethods
 from tdma_scale.recipe.schema import Recipe
 from tdma_scale.report.ownership import refresh_report
-from tdma_scale.results.metrics import Scores
-from tdma_scale.results.table import print_scores
+from tdma_scale.results.metrics import Scores, scores
+from tdma_scale.results.table import print_comparison, print_scores
 from tdma_scale.runs import datasets
-from tdma_scale.runs import files as names
-from tdma_scale.runs.checkpoints import Checkpoint, Tensors
+from tdma_scale.runs.checkpoints import Checkpoint
 from tdma_scale.runs.files import RunFiles
 from tdma_scale.runs.folder import RunFolder, record_faults
 from tdma_scale.runs.journal import Journal, check_trackers
@@ -161,33 +162,43 @@ class _Run:
         if any(self._methods[other].uses_text for other in self._pending):
             self._texts.check(start.model.head.in_features)
         self._pending = []
+        reader = self._reader
         if methods.kind.takes_steps:
-            model, state, seconds, steps = self._train(methods, start, record)
+            outcome = self._train(methods, start, record)
         else:
             processes.on_main(lambda: self._journal.rewind(name, 0))
-            model, state = start.model, compute_head(methods, start, self._reader, self._dtype)
-            seconds, steps = time.perf_counter() - started, 0
-        predictions, scoring_seconds = self._reader.evaluate(model, self._eval_split, final=True)
-        result = {
-            "scores": predictions.scores(model.config.train_counts, seconds + scoring_seconds),
+            if methods.probes:
+                seed = derive_seed(self._recipe.seed, name)
+                outcome = probe_head(methods, start, reader, self._dtype, self._texts, seed)
+            else:
+                outcome = compute_head(methods, start, reader, self._dtype)
+        seconds, counts = outcome.seconds or time.perf_counter() - started, outcome.model.config.train_counts
+        if outcome.probe and processes.is_main:
+            print_comparison(outcome.probe.compared)
+        predictions, scoring_seconds = reader.evaluate(outcome.model, self._eval_split, final=True)
+        known = outcome.known(reader)
+        result: dict[str, Any] = {
+            "scores": scores(predictions, counts, seconds + scoring_seconds),
             "split": self._eval_split,
-            "steps": steps,
+            "steps": outcome.steps,
             "processes": processes.world,
             "engine": processes.engine,
             "inputs": record,
         }
+        if outcome.probe:
+            result["scores"]["cross_validated"] = scores(outcome.probe.answers, counts, seconds)
+            result["compared"] = outcome.probe.compared
 
         def finish() -> None:
             with self._folder.finishing(name, result) as folder:
-                save_model(model, folder)
-                write_weights(state, folder / names.TRAINING_STATE)
-                predictions.save(folder / names.PREDICTIONS)
+                outcome.save(folder)
+                predictions.save(folder / PREDICTIONS)
+                if known is not None:
+                    known.save(folder)
 
         processes.on_main(finish)
 
-    def _train(
-        self, methods: StageMethods, start: Start, record: Record
-    ) -> tuple[Classifier, Tensors, float, int]:
+    def _train(self, methods: StageMethods, start: Start, record: Record) -> Outcome:
         name, folder, journal = methods.name, self._folder, self._journal
         stage = TrainedStage(self._recipe, methods, start, self._reader, self._dtype)
 
@@ -204,7 +215,7 @@ class _Run:
                 folder.checkpoints(name).save(checkpoint, self._recipe.checkpoint.keep)
 
         try:
-            trained = stage.run(
+            model, state, seconds = stage.run(
                 self._processes.on_main(find_checkpoint),
                 self._texts,
                 self._requests,
@@ -218,11 +229,11 @@ class _Run:
                 f"The GPU ran out of memory in stage {name}, at up to {rows} images a pass. Add "
                 f"device_batch={max(2, rows // 2)} or less: the batch stays the same, and the run goes on."
             ) from error
-        return *trained, stage.schedule.steps
+        return Outcome(model, state, stage.schedule.steps, seconds)
 
     def _score(self, model: Classifier) -> Scores:
         predictions, seconds = self._reader.evaluate(model, self._eval_split)
-        return predictions.scores(model.config.train_counts, seconds)
+        return scores(predictions, model.config.train_counts, seconds)
 
     @contextmanager
     def _noting_divergence(self, name: str) -> Iterator[None]:

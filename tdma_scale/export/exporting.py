@@ -1,62 +1,114 @@
 """Models that run without this package. Each is loaded back and compared before it is put in place."""
 
 import errno
-import json
 import os
+import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from PIL import Image, ImageOps
 
 from tdma_scale.errors import UserError
+from tdma_scale.export import standalone
+from tdma_scale.export.checking import Exported, Trial
 from tdma_scale.export.model_card import model_card
 from tdma_scale.files import PARTIAL_SUFFIX
-from tdma_scale.inference.runtime.session import open_session
-from tdma_scale.inference.runtime.translating import traced
+from tdma_scale.inference.deciding import Rules
+from tdma_scale.inference.frozen import FrozenBackbone
+from tdma_scale.inference.runtime.session import INPUT, onnx_runtime
 from tdma_scale.model.classifier import Classifier
-from tdma_scale.model.folder import CONFIG_NAME, WEIGHTS_NAME, write_weights
+from tdma_scale.model.novelty import Known
+from tdma_scale.model.stored import QUANTIZED, planned_precision
+from tdma_scale.shards.workers import usable_cores
+from tdma_scale.terminal import remarks
 
-ONNX_NAME = "model.onnx"
-TOLERANCE = 1e-3  # of the largest logit
-CROP_MODES = {"crop": "center", "squash": "squash"}  # in timm's words
-Network = Callable[[Tensor], Tensor]
+ONNX_NAME, SCRIPT_NAME = "model.onnx", "predict.py"
+MOST_ONNX_BYTES = 2**31 - 2**24
 
 
-def export_model(model: Classifier, out: Path, kind: str) -> Path:
+def export_model(
+    model: Classifier,
+    out: Path,
+    kind: str,
+    precision: str = "auto",
+    *,
+    files: Sequence[bytes] = (),
+    known: Known | None = None,
+    rules: Rules | None = None,
+) -> Path:
     """Write a folder with a model card or, if `out` ends in .onnx, that file alone."""
-    out = out.expanduser().absolute()
+    out, rules = out.expanduser().absolute(), rules or Rules([0.0] * len(model.config.classes))
     one_file = out.suffix.lower() == ".onnx"
     if os.path.lexists(out) and (one_file or not out.is_dir() or any(out.iterdir())):
         raise _taken(out)
     if one_file and kind != "onnx":
         raise UserError(f"A {kind} export is a folder. Pass --format onnx to write {out.name}.")
-    out, images = out.resolve(), _trial_images(model, 3)
-    with torch.no_grad():
-        logits = model(images)
-    if logits.isnan().any():
-        raise UserError("The model's outputs are NaN: its training diverged. Train it with a lower lr.")
+    if kind != "onnx" and (rules.decides or precision == "int8"):
+        raise UserError("timm has no place for int8, an operating point or `unknown`. Use --format onnx.")
+    backbone = FrozenBackbone(model, torch.device("cpu"), cores=usable_cores(), workers=usable_cores())
+    planned = planned_precision(model.config.plan, backbone.digest, "auto")
+    wanted = "fp32" if kind == "timm" else precision
+    wanted = planned if wanted != "fp32" and planned in QUANTIZED else wanted
+    quantized = backbone.graph(wanted) if wanted in QUANTIZED else None
+    if precision == "int8" and quantized is None:
+        raise UserError("This backbone has nothing that int8 would speed up. Leave --precision out.")
+    exact = backbone.eager(torch.float32)
+    alike = (backbone.compiled(wanted) if quantized else None) or exact
+    predicts = (backbone.compiled(planned) if planned in QUANTIZED else None) or exact
+    out, trial = out.resolve(), Trial(model, rules.offsets, list(files))
+    trial.logits(alike)  # which refuses a diverged model
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, ".", out.parent) as scratch:
             folder = Path(scratch, "export")
             folder.mkdir()
-            exported = {"timm": _write_timm, "onnx": _write_onnx}[kind](model, folder)
-            _check_logits(exported, images, logits, kind)
-            if not one_file:
-                (folder / "README.md").write_text(model_card(model.config, kind), encoding="utf-8")
-            elif len(list(folder.iterdir())) > 1:
-                raise UserError("This model is too large for a single ONNX file. Give a folder's name.")
+            exported = (
+                _timm(model, rules, folder)
+                if kind == "timm"
+                else _onnx(model, quantized, known, rules, folder)
+            )
+            findings = trial.check(exported, alike, predicts, "int8" if quantized else kind)
+            size = sum(path.stat().st_size for path in folder.iterdir())
+            (folder / "README.md").write_text(model_card(model.config, kind), encoding="utf-8")
             _put_in_place(folder / ONNX_NAME if one_file else folder, out)
     except OSError as error:
         raise UserError(
             f"Cannot write the export in {out.parent}: {error.strerror or error}. "
             "Make room there, or give another place."
         ) from error
+    remarks.print(f"{'int8' if quantized else 'fp32'}, {size / 1e6:,.1f} MB, {findings}")
     return out
+
+
+def _timm(model: Classifier, rules: Rules, folder: Path) -> Exported:
+    from timm.data import create_transform, resolve_model_data_config
+
+    from tdma_scale.export.to_timm import write_timm
+
+    network = write_timm(model, torch.tensor(rules.offsets), folder).requires_grad_(False)
+    transform = create_transform(**resolve_model_data_config(network))
+    return Exported(
+        lambda image: network(torch.from_numpy(image)).numpy(),
+        lambda file: transform(ImageOps.exif_transpose(Image.open(file)).convert("RGB"))[None].numpy(),
+    )
+
+
+def _onnx(
+    model: Classifier, quantized: bytes | None, known: Known | None, rules: Rules, folder: Path
+) -> Exported:
+    from tdma_scale.export.to_onnx import onnx_model
+
+    if sum(tensor.nbytes for tensor in model.state_dict().values()) > MOST_ONNX_BYTES:
+        raise UserError("This model is past the 2 GB that an ONNX file holds. Use --format timm.")
+    (folder / ONNX_NAME).write_bytes(onnx_model(model, quantized, known, rules).SerializeToString())
+    shutil.copyfile(standalone.__file__, folder / SCRIPT_NAME)
+    session = onnx_runtime().InferenceSession(folder / ONNX_NAME, providers=["CPUExecutionProvider"])
+    prepare = partial(standalone.prepare, settings=asdict(model.config.preprocessing))
+    return Exported(lambda image: session.run(["logits"], {INPUT: image})[0], prepare)
 
 
 def _put_in_place(written: Path, out: Path) -> None:
@@ -73,89 +125,3 @@ def _put_in_place(written: Path, out: Path) -> None:
 
 def _taken(out: Path) -> UserError:
     return UserError(f"{out} exists and is left alone. Delete it, or give another name.")
-
-
-def _write_timm(model: Classifier, folder: Path) -> Network:
-    import timm
-
-    config, architecture, preprocessing = model.config, model.config.architecture, model.config.preprocessing
-    obstacles = {
-        f"is a {architecture.name}": architecture.library != "timm",
-        "averages over flips": config.flip_average,
-        # timm's "border" mode rounds the margins otherwise, and so shifts some pictures by a pixel.
-        "pads its pictures": preprocessing.fit not in CROP_MODES,
-        "reads images of more than 8 bits through a window": preprocessing.window is not None,
-    }
-    if cause := next(filter(obstacles.get, obstacles), None):
-        raise UserError(f"This model {cause}, which timm cannot reproduce. Use --format onnx.")
-    options = {key: value for key, value in architecture.options.items() if key != "num_classes"}
-    network: Any = timm.create_model(architecture.name, num_classes=len(config.classes), **options)
-    weight, bias, weights = model.head.weight, model.head.bias, model.backbone.state_dict()
-    if architecture.options["num_classes"]:  # CLIP's projection stands where timm has its classifier
-        projection = model.backbone.get_submodule("head")
-        weight, bias = weight @ weights.pop("head.weight"), model.head(projection.get_parameter("bias"))
-        del weights["head.bias"]
-    network.load_state_dict(weights, strict=False)
-    _set_classifiers(network, weight, bias)
-    write_weights(network.state_dict(), folder / WEIGHTS_NAME)
-    settings = {
-        **{key: network.pretrained_cfg.get(key) for key in ("first_conv", "classifier", "fixed_input_size")},
-        "num_classes": len(config.classes),
-        "input_size": [3, preprocessing.image_size, preprocessing.image_size],
-        "interpolation": preprocessing.interpolation,
-        "crop_pct": preprocessing.crop_fraction if preprocessing.fit == "crop" else 1.0,
-        "crop_mode": CROP_MODES[preprocessing.fit],
-        "mean": preprocessing.mean,
-        "std": preprocessing.std,
-    }
-    stored = {
-        "architecture": architecture.name,
-        "num_classes": len(config.classes),
-        "num_features": network.num_features,
-        "label_names": [name.id for name in config.classes],
-        "label_descriptions": {name.id: name.text for name in config.classes},
-        "model_args": options,
-        "pretrained_cfg": settings,
-    }
-    (folder / CONFIG_NAME).write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
-    loaded: nn.Module = timm.create_model(f"local-dir:{folder}", pretrained=True)
-    return loaded.eval()
-
-
-@torch.no_grad()
-def _set_classifiers(network: Any, weight: Tensor, bias: Tensor) -> None:
-    """A distilled net has two classifiers, whose outputs it averages."""
-    found = network.get_classifier()
-    for classifier in found if isinstance(found, tuple) else [found]:
-        for layer in classifier.modules():
-            if isinstance(layer, nn.Linear | nn.Conv2d) and layer.weight.numel() == weight.numel():
-                layer.weight.copy_(weight.view_as(layer.weight))
-                if layer.bias is not None:
-                    layer.bias.copy_(bias)
-
-
-def _write_onnx(model: Classifier, folder: Path) -> Network:
-    batch = {0: torch.export.Dim("batch")}
-    program = traced(model, _trial_images(model, 2), output_names=["logits"], dynamic_shapes=(batch,))
-    config = asdict(model.config)
-    program.model.metadata_props.update(
-        {key: json.dumps(config[key]) for key in ("classes", "preprocessing")}
-    )
-    program.save(folder / ONNX_NAME, external_data=False)
-    session = open_session(folder / ONNX_NAME)
-    return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
-
-
-def _trial_images(model: Classifier, count: int) -> Tensor:
-    size = model.config.preprocessing.image_size
-    return torch.randn(count, 3, size, size, generator=torch.Generator().manual_seed(0))
-
-
-@torch.no_grad()
-def _check_logits(exported: Network, images: Tensor, ours: Tensor, kind: str) -> None:
-    difference = (exported(images) - ours).abs().max()
-    if not difference <= TOLERANCE * ours.abs().max():
-        raise UserError(
-            f"As {kind}, this model's logits would differ by {difference:.2g}, so nothing was written. "
-            "Try the other format."
-        )

@@ -16,16 +16,14 @@ image = ImageOps.exif_transpose(Image.open("photo.jpg")).convert("RGB")
 logits = model(transform(image)[None])
 print(model.pretrained_cfg["label_names"][logits.argmax()])""",
     "onnx": """\
-import json
-import os
+from predict import Model  # predict.py, in this folder. It needs Pillow, NumPy and ONNX Runtime.
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or ONNX Runtime reports to Microsoft
-import onnxruntime
-
-session = onnxruntime.InferenceSession("model.onnx")
-classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
-logits = session.run(None, {"images": images})[0]  # images: float32, [batch, 3, size, size]
-print(classes[logits[0].argmax()]["id"])""",
+print(Model().predict("photo.jpg"))  # its label, score, novelty and answer""",
+}
+_NOTES = {
+    "timm": "timm's transform does this.",
+    "onnx": "Another resizer gives other pixels, and changes some labels: use `prepare` of `predict.py`.\n"
+    "The graph takes `images`, and gives `logits` and, for most models, `novelty`.",
 }
 
 
@@ -60,6 +58,8 @@ Of its classes, {groups["many"]:,} had over 100 training images, {groups["medium
 ## Input
 
 {_input(preprocessing)}
+
+{_NOTES[kind]}
 
 ## Classes
 

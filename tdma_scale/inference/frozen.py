@@ -48,14 +48,14 @@ class FrozenBackbone:
         """Whether to compile. It never depends on the cache, or results would."""
         if not self._compilable() or self._work(images) < WORTH_WRITING:
             return False
-        from tdma_scale.inference.runtime.vit import vision_transformer
+        from tdma_scale.inference.runtime.vit import can_write
 
-        return self._work(images) >= WORTH_TRACING or vision_transformer(self._module) is not None
+        return self._work(images) >= WORTH_TRACING or can_write(self._module)
 
     def compiled(self, precision: str) -> Network | None:
         """None if the backbone cannot be compiled at this precision."""
         precision = graph_precision(precision)
-        graph = self._graph(precision) if self._compilable() else None
+        graph = self.graph(precision)
         return CompiledNetwork(graph, precision, self._config.preprocessing, self._cores) if graph else None
 
     def eager(self, dtype: torch.dtype, images: int = 0) -> Network:
@@ -82,7 +82,9 @@ class FrozenBackbone:
             and self._weights <= MOST_WEIGHTS
         )
 
-    def _graph(self, precision: str) -> bytes | None:
+    def graph(self, precision: str) -> bytes | None:
+        if not self._compilable():
+            return None
         if precision not in self._graphs:
             graph = self._kept.read(precision)
             if graph is None and (graph := self._compile(precision)) and self._keep:
@@ -97,5 +99,5 @@ class FrozenBackbone:
         preprocessing = self._config.preprocessing
         if precision not in QUANTIZED:
             return float_graph(self._module, preprocessing)
-        exact = self._graph("fp32")
+        exact = self.graph("fp32")
         return quantized(exact, precision, preprocessing) if exact else None

@@ -49,7 +49,7 @@ def in_order[Item, Result](
         pool.shutdown(cancel_futures=True)
 
 
-def probabilities(features: Floats, weight: Floats, bias: Floats) -> NDArray[np.float64]:
+def probabilities(features: Floats, weight: Floats, bias: NDArray[np.floating]) -> NDArray[np.float64]:
     """The head's softmax. In double precision, so that no label depends on how many rows there are."""
     logits = features.astype(np.float64) @ weight.T + bias
     with np.errstate(invalid="ignore"):  # the caller reports a diverged model

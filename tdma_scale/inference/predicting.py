@@ -7,19 +7,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import batched
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
 
-from tdma_scale.data.preprocessing import Pixels, Preprocessing, model_pixels
+from tdma_scale.data.preprocessing import Pixels, model_pixels
 from tdma_scale.errors import UserError
+from tdma_scale.inference.deciding import Rules
 from tdma_scale.inference.network import Floats, Network, probabilities
 from tdma_scale.inference.runtime.kept_graphs import KeptGraphs, graph_precision
 from tdma_scale.inference.runtime.session import CompiledNetwork
-from tdma_scale.model.stored import arrays_digest, planned_precision, read_config, read_weights
+from tdma_scale.model.novelty import Known
+from tdma_scale.model.stored import StoredConfig, arrays_digest, planned_precision, read_config, read_weights
 from tdma_scale.results.escaping import printable
-from tdma_scale.shards.format.manifest import ClassName
 from tdma_scale.shards.images import UnreadableImage
 from tdma_scale.shards.sources.samples import Sample, itemise
 from tdma_scale.shards.walking import walk_images
@@ -27,7 +28,7 @@ from tdma_scale.shards.workers import usable_cores
 
 if TYPE_CHECKING:
     from tdma_scale.inference.frozen import FrozenBackbone
-    from tdma_scale.model.classifier import Classifier
+    from tdma_scale.model.classifier import Classifier, ModelConfig
 
 Source = str | Image.Image  # a file's path, or an open image
 ROWS = 16  # labelled together
@@ -40,6 +41,11 @@ class Prediction:
     path: str  # empty for a Pillow image that came from no file
     labels: list[str]  # class ids, the likeliest first
     scores: list[float]
+    novelty: float | None  # None for a model that keeps nothing to tell it by
+    answer: str | None = None  # only under an operating point, or a level of novelty
+
+    def as_row(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "answer" or value is not None}
 
 
 @dataclass(frozen=True)
@@ -47,35 +53,37 @@ class Predictor:
     network: Network
     weight: Floats
     bias: Floats
-    classes: list[ClassName]
-    preprocessing: Preprocessing
-    flip_average: bool
+    config: "StoredConfig | ModelConfig"
+    known: Known | None = None
+    rules: Rules | None = None
 
     @classmethod
-    def of_folder(cls, folder: Path, images: int, precision: str = "auto") -> "Predictor":
+    def of_folder(
+        cls, folder: Path, images: int, precision: str = "auto", rules: Rules | None = None
+    ) -> "Predictor":
         """For a job of so many images."""
-        config = read_config(folder)
+        config, known = read_config(folder), Known.load(folder)
         if images <= FEW_IMAGES or not _may_have_gpu():
             weights, head = read_weights(folder, len(config.classes))
             digest = arrays_digest(weights)
             planned = graph_precision(planned_precision(config.plan, digest, precision))
+            del weights
             if graph := KeptGraphs(config.architecture, digest, config.preprocessing).read(planned):
                 network = CompiledNetwork(graph, planned, config.preprocessing, usable_cores())
-                weight, bias = head["weight"], head["bias"]
-                return cls(network, weight, bias, config.classes, config.preprocessing, config.flip_average)
-            del weights
+                return cls(network, head["weight"], head["bias"], config, known, rules)
         from tdma_scale.model.folder import load_model
 
         model = load_model(folder)
         backbone = frozen_here(model)
         planned = planned_precision(config.plan, backbone.digest, precision)
-        return cls.of_model(model, backbone.for_scoring(planned, max(images, EXPECTED_IMAGES)))
+        return cls.of_model(model, backbone.for_scoring(planned, max(images, EXPECTED_IMAGES)), known, rules)
 
     @classmethod
-    def of_model(cls, model: "Classifier", network: Network) -> "Predictor":
+    def of_model(
+        cls, model: "Classifier", network: Network, known: Known | None = None, rules: Rules | None = None
+    ) -> "Predictor":
         weight, bias = (part.detach().cpu().numpy() for part in (model.head.weight, model.head.bias))
-        config = model.config
-        return cls(network, weight, bias, config.classes, config.preprocessing, config.flip_average)
+        return cls(network, weight, bias, model.config, known, rules)
 
     def predict(self, sources: Sequence[Source], top: int, problems: dict[str, str]) -> Iterator[Prediction]:
         """In the order of `sources`. An unreadable one goes into `problems` instead."""
@@ -86,24 +94,28 @@ class Predictor:
             source = sources[number]
             try:
                 if isinstance(source, str):
-                    return model_pixels(Sample.of_file(source, "", source).read(), self.preprocessing)
+                    return model_pixels(Sample.of_file(source, "", source).read(), self.config.preprocessing)
                 with turn:
-                    return model_pixels(source, self.preprocessing)
+                    return model_pixels(source, self.config.preprocessing)
             except UnreadableImage as error:
                 problems[_path(source) or f"image {number}"] = str(error)
                 return None
 
-        for batch in batched(self.network.encode(range(len(sources)), load, self.flip_average), ROWS):
-            numbers, features = zip(*batch, strict=True)
-            chances = probabilities(np.stack(features), self.weight, self.bias)
+        rules, ids = self.rules, [name.id for name in self.config.classes]
+        bias = self.bias if rules is None else self.bias + np.array(rules.offsets)
+        for batch in batched(self.network.encode(range(len(sources)), load, self.config.flip_average), ROWS):
+            numbers, features = [number for number, _ in batch], np.stack([row for _, row in batch])
+            chances = probabilities(features, self.weight, bias)
             if not np.isfinite(chances).all():
                 raise UserError(
                     "The model's outputs are NaN: its training diverged. Train it with a lower lr."
                 )
-            for number, row in zip(numbers, chances, strict=True):
+            novelties = self.known.novelty(features).tolist() if self.known else [None] * len(batch)
+            for number, row, novelty in zip(numbers, chances, novelties, strict=True):
                 best = np.argsort(-row, kind="stable")[:top] if top > 1 else [row.argmax()]
-                labels = [self.classes[label].id for label in best]
-                yield Prediction(_path(sources[number]), labels, row[best].round(6).tolist())
+                answer = rules.answer(row, novelty, ids) if rules and rules.decides else None
+                labels, scores = [ids[label] for label in best], row[best].round(6).tolist()
+                yield Prediction(_path(sources[number]), labels, scores, novelty, answer)
 
 
 def frozen_here(model: "Classifier") -> "FrozenBackbone":

@@ -1,7 +1,7 @@
 """Running a frozen network over a dataset, shared out among the ranks."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -19,9 +19,10 @@ from tdma_scale.inference.encoding import Numbers, SplitEncoder
 from tdma_scale.inference.frozen import FrozenBackbone
 from tdma_scale.inference.guard import guard_samples, safe_precision
 from tdma_scale.inference.network import HEAD_ROWS, Floats, Network, probabilities
+from tdma_scale.model.backbones.from_joined import Joined
 from tdma_scale.model.classifier import Classifier
-from tdma_scale.model.stored import Plan, planned_precision
-from tdma_scale.results.metrics import Predictions
+from tdma_scale.model.stored import PRECISIONS, Plan, planned_precision
+from tdma_scale.results.predictions import CANDIDATES, Predictions
 from tdma_scale.shards.dataset import Dataset
 from tdma_scale.shards.workers import usable_cores
 from tdma_scale.terminal import progress_bar
@@ -55,6 +56,15 @@ class Reader:
 
         The model's config gets the precision chosen, so that its head will be given features of that kind.
         """
+        if isinstance(model.backbone, Joined) and len(model.backbone.members) > 1:
+            # One by one, so that each member's features are kept whatever it is joined with.
+            members = [model.with_members([number]) for number in range(len(model.backbone.members))]
+            parts = [self.features(member, split, description, samples, dtype, views) for member in members]
+            finest = max(
+                (one.config.plan.precision for one in members if one.config.plan), key=PRECISIONS.index
+            )
+            model.config = replace(model.config, plan=Plan(finest, model.backbone_digest()))
+            return torch.cat(parts, 1)
         backbone, count = self._backbone(model, keep=True), len(samples)
         # A caller may take a split in parts, which must all be encoded alike.
         images = max(count, self.dataset.manifest.split(split).samples)
@@ -74,43 +84,56 @@ class Reader:
         return self._summed(features)
 
     def evaluate(
-        self, model: Classifier, split: str | None, final: bool = False
+        self,
+        model: Classifier,
+        split: str | None,
+        final: bool = False,
+        offsets: Sequence[float] | None = None,
     ) -> tuple[Predictions, float]:
-        """The model's answer to each image of a split, and the seconds it took.
+        """The model's answer to each image of a split, and the seconds it took. `offsets` go on the logits.
 
-        Nothing is cached of a backbone that may still be training: one that is neither `final` nor known
-        from `features`. The model's config gets the precision used, for `predict` to use again.
+        The model's config gets the precision used, for `predict` to use again.
         """
         start = time.perf_counter()
         labels = self._labels_as_the_model_numbers_them(model, split) if split else np.zeros(0, np.int32)
-        backbone = self._backbone(model, keep=final)
-        precision = planned_precision(model.config.plan, backbone.digest, self.precision)
-        model.config = replace(model.config, plan=Plan(precision, backbone.digest))
-        found = torch.zeros(len(labels), 3)
-        if split:
-            images = max(len(labels), self._frozen.get(backbone.digest, 0))
-            cache = self._cache(model, len(labels)) if final or backbone.digest in self._frozen else None
-            encoder = self._encoder(model, backbone, backbone.for_scoring(precision, images), split, cache)
-            for rows, chances in self._chances(replace(encoder, scoring=True), len(labels)):
-                columns = chances.argmax(1), chances.max(1), np.ones(len(rows))
-                found[rows] += torch.from_numpy(np.stack(columns, 1)).float()
-            found = self._summed(found)
-        predicted, confidence, times_seen = found.T.contiguous()
+        weight, bias = (part.detach().cpu().numpy() for part in (model.head.weight, model.head.bias))
+        bias = bias if offsets is None else bias + np.array(offsets)
+        kept = min(CANDIDATES, len(bias))
+        found = torch.zeros(len(labels), 2 * kept + 1)
+        for rows, features in self._scored(model, split, np.arange(len(labels)), final):
+            for first in range(0, len(rows), HEAD_ROWS):
+                part = slice(first, first + HEAD_ROWS)
+                own = Predictions.of(labels[rows[part]], probabilities(features[part], weight, bias))
+                columns = np.c_[own.candidates, own.chances, np.ones(len(own.labels))]
+                found[rows[part]] += torch.from_numpy(columns).float()
+        candidates, chances, times_seen = (self._summed(found) if split else found).split(kept, 1)
         if not (times_seen == 1).all():
             raise RuntimeError(
                 f"Evaluation saw {int(times_seen.sum())} images, not each of {len(labels)} once."
             )
-        if not confidence.isfinite().all():
+        if not chances.isfinite().all():
             raise Diverged("The model's outputs are NaN: its training diverged. Lower the stage's lr.")
-        return Predictions(labels, predicted.int().numpy(), confidence.numpy()), time.perf_counter() - start
+        return Predictions.among(labels, candidates.numpy(), chances.numpy()), time.perf_counter() - start
 
-    def _chances(self, encoder: SplitEncoder, count: int) -> Iterator[tuple[Numbers, NDArray[np.float64]]]:
-        head = encoder.model.head
-        weight, bias = (part.detach().cpu().numpy() for part in (head.weight, head.bias))
-        for rows, features in self._own_share(encoder, np.arange(count), f"scoring {encoder.split}"):
-            for start in range(0, len(rows), HEAD_ROWS):
-                part = slice(start, start + HEAD_ROWS)
-                yield rows[part], probabilities(features[part], weight, bias)
+    def scoring_features(self, model: Classifier, split: str, samples: Numbers) -> Tensor:
+        """The features of `samples` as `predict` computes them, on every rank."""
+        features = torch.zeros(len(samples), model.head.in_features)
+        for rows, found in self._scored(model, split, samples, final=False):
+            features[rows] = torch.from_numpy(found)
+        return self._summed(features)
+
+    def _scored(
+        self, model: Classifier, split: str | None, samples: Numbers, final: bool
+    ) -> Iterator[tuple[Numbers, Floats]]:
+        """Nothing is cached of a backbone that is neither `final` nor known from `features`."""
+        backbone = self._backbone(model, keep=final)
+        precision = planned_precision(model.config.plan, backbone.digest, self.precision)
+        model.config = replace(model.config, plan=Plan(precision, backbone.digest))
+        if split:
+            images = max(len(samples), self._frozen.get(backbone.digest, 0))
+            cache = self._cache(model, len(samples)) if final or backbone.digest in self._frozen else None
+            encoder = self._encoder(model, backbone, backbone.for_scoring(precision, images), split, cache)
+            yield from self._own_share(replace(encoder, scoring=True), samples, f"scoring {split}")
 
     def _own_share(
         self, encoder: SplitEncoder, samples: Numbers, description: str

@@ -15,7 +15,7 @@ from tdma_scale.errors import UserError
 from tdma_scale.plugins.files import load_plugins
 from tdma_scale.recipe.files import locate, read_with_bases
 from tdma_scale.recipe.methods import StageMethods
-from tdma_scale.recipe.schema import Images, Recipe, Stage
+from tdma_scale.recipe.schema import NO_ENCODER, Images, Recipe, Stage
 from tdma_scale.recipe.trees import Tree, dotted, merge, nested, overridden, parse_overrides
 from tdma_scale.shards.read.location import check_location, redact
 
@@ -64,7 +64,20 @@ def parse_recipe(tree: Tree) -> Recipe:
         _check_stage(name, stage, earlier, recipe)
         stage_images(recipe, name)
         earlier.append(name)
+    if recipe.text.encoder == "auto":
+        recipe.text.encoder = _own_text_tower(recipe)
     return recipe
+
+
+def _own_text_tower(recipe: Recipe) -> str:
+    """The encoder that shares the space of a pretrained open_clip backbone, or of a joined one's first."""
+    name, members = recipe.model.backbone, recipe.model.options.get("members")
+    if name == "joined" and isinstance(members, list) and members and isinstance(members[0], dict):
+        name = str(members[0].get("backbone"))
+    is_new = next(iter(recipe.stages.values())).start == "none"
+    if not (name.startswith("open_clip:") and recipe.model.pretrained and is_new):
+        return NO_ENCODER
+    return re.sub(r"^([\w-]+)/(\w+)$", r"\1:\2", name.removeprefix("open_clip:"))
 
 
 def stage_images(recipe: Recipe, name: str) -> Images:

@@ -6,7 +6,11 @@ from typing import Any
 from tdma_scale import register
 from tdma_scale.errors import UserError
 from tdma_scale.plugins.registry import Method, Registry
-from tdma_scale.recipe.schema import Recipe
+from tdma_scale.recipe.schema import NO_ENCODER, Recipe
+
+
+def is_probe(kind: Method | None) -> bool:
+    return kind is not None and kind.name == "probe" and not kind.source
 
 
 class StageMethods:
@@ -22,6 +26,14 @@ class StageMethods:
         self.augmentation = None if stage.augment == "none" else self._find(register.augmentation, "augment")
         self.hooks = list(self._find_hooks())
         self._check()
+
+    @property
+    def probes(self) -> bool:
+        return is_probe(self._train)
+
+    @property
+    def reads_text(self) -> bool:
+        return self.uses_text or (self.probes and self._recipe.text.encoder != NO_ENCODER)
 
     @property
     def draws_from_text(self) -> bool:
@@ -88,10 +100,16 @@ class StageMethods:
             raise UserError(f"{key}.train: {stage.train} must be a subclass of tdma_scale.StageKind.")
         if stage.start == "none" and self.kind.needs_trained_head:
             raise UserError(f"{key} adjusts a trained head. Set {key}.start to a stage or a model folder.")
-        if not self.kind.takes_steps and (self.augmentation or self.hooks or stage.mix != "none"):
+        if not self.kind.takes_steps and (
+            (self.augmentation and not self.probes) or self.hooks or stage.mix != "none"
+        ):
             raise UserError(
                 f"{key}: train: {stage.train} takes no steps, so it has no augment, mix, ema or hooks."
             )
+        if self.draws_from_text and self._recipe.text.attributes == "none":
+            raise UserError(f"{key}.augment needs attributes. Set text.attributes to default, or to a list.")
+        if self.uses_text and self._recipe.text.encoder == NO_ENCODER:
+            raise UserError(f"{key} uses text, and there is no text encoder. Name one in text.encoder.")
         if stage.augment_options and not self.augmentation:
             raise UserError(f"{key}.augment_options are set, but {key}.augment is none.")
         if stage.smoothing and not self.loss.takes("smoothing"):

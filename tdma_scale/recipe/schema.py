@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 VERSION = 1
-T = TypeVar("T")
+NO_ENCODER = "none"
 
 
 def within[T](default: T, low: float, high: float = float("inf")) -> T:
@@ -58,7 +58,7 @@ class Model:
 
 @dataclass
 class Text:
-    encoder: str = "clip"
+    encoder: str = "clip"  # auto: the text tower of an open_clip backbone, if that is one
     templates: Any = "default"  # a list, or the name of a built-in set
     attributes: Any = "default"  # likewise
     draws: int = within(30, 1, 4096)  # augmented copies of each feature

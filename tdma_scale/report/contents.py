@@ -1,15 +1,16 @@
 """What a report shows of a run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tdma_scale.results.metrics import Predictions, Scores
+from tdma_scale.results.metrics import Scores, mistakes
+from tdma_scale.results.predictions import Predictions
+from tdma_scale.shards.auditing import Duplicates
 from tdma_scale.shards.format.manifest import ClassName
-
-CALIBRATION_BINS = 15
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,13 @@ class StageData:
     predictions: Predictions
     norms: NDArray[np.float32]  # of each class's row of the head
     log: list[dict[str, Any]]
+    cross_validated: Predictions | None = None  # of the training images
+
+
+@dataclass(frozen=True)
+class Picture:
+    path: str
+    jpeg: bytes
 
 
 @dataclass(frozen=True)
@@ -47,31 +55,22 @@ class RunData:
     split: str | None
     stages: list[StageData]
     recipe: dict[str, Any]  # by dotted key
-    confusions: list[Confusion]  # of the last stage
-    thumbnails: dict[int, bytes] = field(default_factory=dict)  # JPEG, by sample
+    log_prior: NDArray[np.float64] | None = None  # that the last stage's head holds
+    compared: list[dict[str, Any]] = field(default_factory=list)  # by the last stage
+    copies: Duplicates | None = None  # None if the dataset cannot be opened
+    picture: Callable[[str, int], Picture | None] = lambda split, sample: None
     text: TextVectors | None = None
 
 
 def worst_confusions(predictions: Predictions, classes: int, most: int) -> list[Confusion]:
-    """The commonest mistakes. No matrix of all pairs is made: it would be 512 MB at 8,000 classes."""
-    wrong = np.flatnonzero(predictions.labels != predictions.predicted)
-    wrong = wrong[np.argsort(-predictions.confidence[wrong], kind="stable")]
-    pairs = predictions.labels[wrong].astype(np.int64) * classes + predictions.predicted[wrong]
-    distinct, counts = np.unique(pairs, return_counts=True)
-    images = np.bincount(predictions.labels, minlength=classes)
-    confusions = []
-    for rank in np.argsort(-counts, kind="stable")[:most]:
-        true, predicted = divmod(int(distinct[rank]), classes)
-        samples = wrong[pairs == distinct[rank]].tolist()
-        confusions.append(Confusion(true, predicted, len(samples) / images[true], samples))
-    return confusions
+    wrong, images = surest_mistakes(predictions), np.bincount(predictions.labels)
+    return [
+        Confusion(true, predicted, count / images[true], wrong[same].tolist())
+        for true, predicted, count in mistakes(predictions, classes)[:most]
+        for same in [(predictions.labels[wrong] == true) & (predictions.predicted[wrong] == predicted)]
+    ]
 
 
-def calibration(predictions: Predictions) -> tuple[NDArray[np.float64], NDArray[np.float64], float]:
-    """Mean confidence and accuracy in each bin that has images, and the expected calibration error."""
-    bins = np.minimum((predictions.confidence * CALIBRATION_BINS).astype(np.int64), CALIBRATION_BINS - 1)
-    images = np.bincount(bins)
-    confidence = np.bincount(bins, predictions.confidence)[images > 0]
-    correct = np.bincount(bins, predictions.labels == predictions.predicted)[images > 0]
-    filled = images[images > 0]
-    return confidence / filled, correct / filled, float(np.abs(confidence - correct).sum() / filled.sum())
+def surest_mistakes(predictions: Predictions) -> NDArray[np.int64]:
+    wrong = np.flatnonzero(~predictions.right)
+    return wrong[np.argsort(-predictions.confidence[wrong], kind="stable")]

@@ -2,37 +2,41 @@
 
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import ImageOps
+from PIL import Image, ImageOps
 from safetensors import safe_open
 from safetensors.torch import load_file
 
 from tdma_scale import register
+from tdma_scale.data.preprocessing import Pixels, Preprocessing, decoded
 from tdma_scale.errors import UserError
 from tdma_scale.files import write_text
 from tdma_scale.model.folder import WEIGHTS_NAME, load_config
+from tdma_scale.model.stored import CROSS_VALIDATION, PREDICTIONS, TRAINING_STATE, training_state
 from tdma_scale.recipe.loading import settings
 from tdma_scale.recipe.schema import Recipe
-from tdma_scale.report.contents import RunData, StageData, TextVectors, worst_confusions
+from tdma_scale.report.contents import Picture, RunData, StageData, TextVectors
 from tdma_scale.report.ownership import check_replaceable, results_digest
 from tdma_scale.report.page import render_report
-from tdma_scale.results.metrics import Predictions
+from tdma_scale.results.predictions import Predictions
 from tdma_scale.runs.banks import cached_bank
 from tdma_scale.runs.datasets import recipe_dataset
-from tdma_scale.runs.files import PREDICTIONS, TRAINING_STATE, RunFiles
+from tdma_scale.runs.files import RunFiles
 from tdma_scale.runs.folder import record_faults
 from tdma_scale.runs.migration import stored_recipe
 from tdma_scale.runs.record import dataset_record, settings_record, start_record
+from tdma_scale.shards.auditing import find_duplicates
 from tdma_scale.shards.dataset import Dataset
 from tdma_scale.shards.format.manifest import ClassName
-from tdma_scale.shards.images import open_upright_rgb
 
-CONFUSIONS, THUMBNAILS, THUMBNAIL_SIDE = 12, 5, 96
+THUMBNAIL_SIDE = 112
 MAPPED_ATTRIBUTES, MAPPED_CLASSES = 10, 50
 
 
@@ -57,21 +61,33 @@ def _gather(files: RunFiles, name: str, dataset: Dataset | None) -> RunData:
             norms = np.linalg.norm(weights.get_tensor("head.weight"), axis=1)
         predictions = Predictions.load(files.folder / stage / PREDICTIONS)
         lines = [line for line in log if line["stage"] == stage]
-        stages.append(StageData(stage, files.stage_result(stage)["scores"], predictions, norms, lines))
-    config, split = load_config(files.folder / finished[-1]), files.stage_result(finished[-1])["split"]
-    confusions = worst_confusions(stages[-1].predictions, len(config.classes), CONFUSIONS)
-    samples = [sample for confusion in confusions for sample in confusion.samples[:THUMBNAILS]]
-    return RunData(
+        crossed = files.folder / stage / CROSS_VALIDATION
+        answers = Predictions.load(crossed) if crossed.exists() else None
+        stages.append(StageData(stage, files.scores(stage), predictions, norms, lines, answers))
+    config, result = load_config(files.folder / finished[-1]), files.stage_result(finished[-1])
+    run = RunData(
         name,
         config.classes,
         config.train_counts,
-        split,
+        result["split"],
         stages,
         {key: value for key, _, value in settings(recipe)},
-        confusions,
-        _thumbnails(files, recipe, dataset, split, samples) if samples else {},
-        _text_vectors(files, recipe, config.classes),
+        training_state(files.folder / finished[-1]).get("log_prior"),
+        result.get("compared", []),
+        text=_text_vectors(files, recipe, config.classes),
     )
+    # The rest of the report does not need a dataset that has moved or changed.
+    with suppress(UserError):
+        dataset = dataset or recipe_dataset(recipe.data)
+        stored, now = (
+            result.get("inputs") or files.run()["inputs"],
+            dataset_record(dataset.manifest, run.split),
+        )
+        if all(stored.get(key, digest) == digest for key, digest in now.items()):
+            return replace(
+                run, copies=find_duplicates(dataset, stored_only=True).copies, picture=_pictures(dataset)
+            )
+    return run
 
 
 def _check_stage(files: RunFiles, recipe: Recipe, stage: str) -> None:
@@ -84,29 +100,26 @@ def _check_stage(files: RunFiles, recipe: Recipe, stage: str) -> None:
         raise UserError(f"{files.folder / stage} is not this run's work: {'; '.join(faults)}.")
 
 
-def _thumbnails(
-    files: RunFiles, recipe: Recipe, dataset: Dataset | None, split: str, samples: list[int]
-) -> dict[int, bytes]:
-    """None at all if the dataset has moved or changed: the rest of the report does not need it."""
-    thumbnails = {}
-    try:
-        dataset = dataset or recipe_dataset(recipe.data)
-        stored = files.stage_result(files.finished_stages()[-1]).get("inputs") or files.run()["inputs"]
-        if any(
-            stored.get(name, digest) != digest
-            for name, digest in dataset_record(dataset.manifest, split).items()
-        ):
-            return {}
-        for sample in samples:
-            image, encoded = (
-                open_upright_rgb(dataset.read(split, sample), dataset.manifest.window),
-                io.BytesIO(),
+def _pictures(dataset: Dataset) -> Callable[[str, int], Picture | None]:
+    origins = cache(dataset.origins)
+
+    @cache
+    def picture(split: str, sample: int) -> Picture | None:
+        try:
+            pixels = decoded(
+                dataset.read(split, sample),
+                Preprocessing(THUMBNAIL_SIDE, fit="pad", window=dataset.manifest.window),
+                shrunk,
             )
-            ImageOps.fit(image, (min(THUMBNAIL_SIDE, *image.size),) * 2).save(encoded, "JPEG", quality=85)
-            thumbnails[sample] = encoded.getvalue()
-    except UserError:
-        return {}
-    return thumbnails
+        except UserError:
+            return None
+        Image.fromarray(pixels).save(encoded := io.BytesIO(), "JPEG", quality=80)
+        return Picture(origins(split).paths[sample], encoded.getvalue())
+
+    def shrunk(image: Image.Image, _: Preprocessing) -> Pixels:
+        return np.array(ImageOps.contain(image, (min(THUMBNAIL_SIDE, max(image.size)),) * 2))
+
+    return picture
 
 
 def _text_vectors(files: RunFiles, recipe: Recipe, classes: list[ClassName]) -> TextVectors | None:

@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from tdma_scale.report.contents import RunData, StageData, TextVectors, calibration
-from tdma_scale.results.metrics import ACCURACIES
+from tdma_scale.report.contents import RunData, StageData, TextVectors
+from tdma_scale.results.metrics import ACCURACIES, calibration, recalls
 
 _STYLE: Any = {
     "svg.fonttype": "none",  # the browser sets the text, in any script
@@ -51,7 +51,7 @@ def groups(runs: Sequence[RunData], axes: Axes) -> None:
 
 def frequency(runs: Sequence[RunData], axes: Axes) -> None:
     for run, stage, style in _series(runs):
-        _by_class_size(axes, run, stage.predictions.class_accuracies(len(run.classes)), style)
+        _by_class_size(axes, run, recalls(stage.predictions, len(run.classes)), style)
     axes.set(ylabel="accuracy, %", ylim=(-3, 103))
 
 

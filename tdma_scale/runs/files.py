@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from tdma_scale.errors import UserError
+from tdma_scale.model.stored import PREDICTIONS, read_config
+from tdma_scale.results.metrics import Scores, scores
+from tdma_scale.results.predictions import Predictions
 
 FORMAT = "tdma_scale.run"
 VERSION = 2
@@ -20,8 +23,6 @@ CHECKPOINTS = "checkpoints"
 TRACKING = "tracking"
 # In a stage's folder, beside the model:
 STAGE_RESULT = "result.json"
-PREDICTIONS = "predictions.safetensors"
-TRAINING_STATE = "training.safetensors"  # `log_prior`, and `projection` once one has been learned
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,17 @@ class RunFiles:
         raise UserError(
             f"{path} is damaged, or is another tool's. Move its folder away, or set another output."
         )
+
+    def scores(self, stage: str) -> Scores:
+        """Those that 0.1.0 did not store are computed from its answers."""
+        stored: Scores = self.stage_result(stage)["scores"]
+        if "balanced" in stored:
+            return stored
+        answers, config = (
+            Predictions.load(self.folder / stage / PREDICTIONS),
+            read_config(self.folder / stage),
+        )
+        return scores(answers, config.train_counts, 0) | stored
 
     def finished_stages(self) -> list[str]:
         return [stage for stage in self.run()["recipe"]["stages"] if self.is_finished(stage)]

@@ -125,7 +125,7 @@ class RunFolder:
         found = {stage: self.files.stage_result(stage) for stage in stages}
         last = found[stages[-1]]
         results = {"version": RESULTS_VERSION, "processes": last["processes"], "engine": last["engine"]}
-        results["stages"] = {stage: result["scores"] for stage, result in found.items()}
+        results["stages"] = {stage: self.files.scores(stage) for stage in stages}
         with self.saving():
             write_text(self.path / names.RESULTS, json.dumps(results, indent=1) + "\n")
         return results

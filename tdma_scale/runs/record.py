@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from tdma_scale import register
-from tdma_scale.model.stored import CONFIG_NAME, WEIGHTS_NAME, read_config
+from tdma_scale.model.stored import CONFIG_NAME, TRAINING_STATE, WEIGHTS_NAME, read_config
 from tdma_scale.plugins.registry import Method
 from tdma_scale.recipe.loading import settings
-from tdma_scale.recipe.methods import StageMethods
+from tdma_scale.recipe.methods import StageMethods, is_probe
 from tdma_scale.recipe.schema import Recipe, Stage
-from tdma_scale.runs.files import TRAINING_STATE
 from tdma_scale.shards.format.manifest import Manifest
 
 Record = dict[str, Any]
@@ -31,7 +30,7 @@ def stage_record(recipe: Recipe, name: str, dataset: Record) -> Record:
         plugins = methods.plugins() + _starts_backbone(recipe, stage)
         record |= {f"the source of the plug-in {one.name}": one.source for one in plugins}
         record |= plugins_record(stage, [one.name for one in methods.plugins()])
-        if methods.uses_text:
+        if methods.reads_text:
             record |= _local_model("the text encoder", recipe.text.encoder)
         if methods.stage.start == "none":
             record |= _local_model("the backbone", recipe.model.backbone)
@@ -48,6 +47,7 @@ def settings_record(recipe: Recipe, name: str) -> Record:
     names = lineage(recipe, name)
     stages = [recipe.stages[stage] for stage in names]
     uses_text = any(stage.augment != "none" or stage.text_anchor for stage in stages)
+    uses_text |= any(is_probe(register.stage.methods.get(stage.train)) for stage in stages)
     record = {}
     for key, spec, value in settings(recipe):
         section, *inner = key.split(".")

@@ -1,14 +1,20 @@
 """Builds a stage's feature augmentation."""
 
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from tdma_scale.engine.stages.feeds import FeatureCache
 from tdma_scale.engine.stages.text import ClassTexts
 from tdma_scale.errors import UserError
 from tdma_scale.model.augment import TextAugment
+from tdma_scale.probe.fitting import Examples
 from tdma_scale.recipe.methods import StageMethods
+
+ROWS = 1024  # augmented at a time
 
 
 def build_augment(
@@ -48,3 +54,31 @@ def build_augment(
     if augment.projection is not None and learned is not None and learned.shape == augment.projection.shape:
         augment.projection.data.copy_(learned)
     return augment
+
+
+@torch.no_grad()
+def augmented_examples(examples: Examples, methods: StageMethods, texts: ClassTexts, seed: int) -> Examples:
+    """A probe takes its classes' means and spread from clean and augmented features in equal parts."""
+    if methods.augmentation is None:
+        return examples
+    features, labels = examples.features, torch.from_numpy(examples.labels)
+    augment = build_augment(
+        methods,
+        texts,
+        FeatureCache(features, labels, np.ones(len(labels), np.int64), features.device),
+        class_counts=torch.bincount(labels, minlength=examples.classes).float(),
+        feature_dim=features.shape[1],
+        seed=seed,
+        learned=None,
+    )
+    if augment is None or list(augment.parameters()):
+        raise UserError(
+            f"{methods.key} takes no steps, so its augmentation cannot learn a projection or anything else. "
+            "Use finetune_steps.yaml, or a backbone that shares the text's space."
+        )
+    torch.manual_seed(seed)
+    averaged, varied = features.clone(), features.clone()
+    for rows in torch.arange(len(labels)).split(ROWS):
+        drawn = augment(features[rows], labels[rows]).reshape(len(rows), -1, features.shape[1])
+        averaged[rows], varied[rows[1::2]] = (features[rows] + drawn.mean(1)) / 2, drawn[1::2, 0]
+    return replace(examples, augmented=(averaged, varied))

@@ -2,23 +2,30 @@
 
 import inspect
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tdma_scale.engine.stages.augmenting import augmented_examples
+from tdma_scale.engine.stages.outcome import Outcome
 from tdma_scale.engine.stages.start import Start
+from tdma_scale.engine.stages.text import ClassTexts
 from tdma_scale.errors import UserError
+from tdma_scale.inference.examples import training_examples
 from tdma_scale.inference.reader import Reader
+from tdma_scale.model.augment import require_equal_widths
+from tdma_scale.model.backbones.from_joined import Joined
+from tdma_scale.model.classifier import Classifier
 from tdma_scale.model.heads import set_head
+from tdma_scale.model.stored import Plan
 from tdma_scale.recipe.methods import StageMethods
-from tdma_scale.runs.checkpoints import Tensors
 
 IMAGES_AT_A_TIME = 1 << 16
 
 
-def compute_head(methods: StageMethods, start: Start, reader: Reader, dtype: torch.dtype) -> Tensors:
-    """Set the model's head, and return the training state that goes with it."""
+def compute_head(methods: StageMethods, start: Start, reader: Reader, dtype: torch.dtype) -> Outcome:
     model, state = start.model, start.state
     asked = inspect.signature(methods.kind.compute).parameters
     if "log_prior" in asked and "log_prior" not in state:
@@ -42,4 +49,38 @@ def compute_head(methods: StageMethods, start: Start, reader: Reader, dtype: tor
     }
     weight, bias, *prior = methods.kind.compute(**{name: offered[name] for name in offered if name in asked})
     set_head(model.head, weight, bias)
-    return state | {"log_prior": prior[0] if prior else torch.zeros(len(bias))}
+    return Outcome(model, state | {"log_prior": prior[0] if prior else torch.zeros(len(bias))})
+
+
+def probe_head(
+    methods: StageMethods, start: Start, reader: Reader, dtype: torch.dtype, texts: ClassTexts, seed: int
+) -> Outcome:
+    model, text = start.model, texts.embeddings()
+    if text is not None and texts.settings.projection == "identity":
+        first = model.backbone.parts()[0].columns.stop if isinstance(model.backbone, Joined) else None
+        require_equal_widths(first or model.head.in_features, text.shape[1])
+    examples = training_examples(reader, model, f"{methods.name}: features", dtype)
+    examples = replace(examples, text=text, joint=texts.settings.projection == "identity")
+    examples = augmented_examples(examples, methods, texts, seed)
+    probe = reader.processes.on_main(lambda: methods.kind.compute(examples, seed))
+    set_head(model.head, probe.weight, probe.bias)
+    state = start.state | {"log_prior": torch.zeros(examples.classes)}
+    if text is not None and examples.joint:
+        state["text"] = text  # for `audit`
+    model, first = _without_unused_members(model)
+    return Outcome(model, state, probe=probe, features=examples.features[:, first])
+
+
+def _without_unused_members(model: Classifier) -> tuple[Classifier, slice]:
+    """And the columns that the first remaining backbone's output had."""
+    if not isinstance(model.backbone, Joined):
+        return model, slice(None)
+    parts, weight = model.backbone.parts(), model.head.weight
+    used = sorted({part.member for part in parts if weight[:, part.columns].any()}) or [0]
+    kept, smaller = [part for part in parts if part.member in used], model.with_members(used)
+    set_head(smaller.head, torch.cat([weight[:, part.columns] for part in kept], 1), model.head.bias)
+    assert model.config.plan is not None
+    smaller.config = replace(
+        smaller.config, plan=Plan(model.config.plan.precision, smaller.backbone_digest())
+    )
+    return smaller, kept[0].columns

@@ -15,10 +15,10 @@ from tdma_scale.model.backbones.building import create_backbone, rebuild_backbon
 from tdma_scale.model.classifier import Classifier, ModelConfig
 from tdma_scale.model.folder import load_config, load_model
 from tdma_scale.model.heads import set_head
+from tdma_scale.model.stored import TRAINING_STATE
 from tdma_scale.recipe.methods import StageMethods
 from tdma_scale.recipe.schema import Recipe
 from tdma_scale.runs.checkpoints import Tensors
-from tdma_scale.runs.files import TRAINING_STATE
 from tdma_scale.runs.record import start_folder
 from tdma_scale.shards.format.manifest import ClassName, Manifest
 from tdma_scale.terminal import remarks
@@ -80,6 +80,7 @@ def _load(recipe: Recipe, methods: StageMethods, manifest: Manifest) -> Start:
         return Start(_new_model(recipe, manifest), {}, new_head=True)
     model = load_model(folder)
     state = load_file(folder / TRAINING_STATE) if (folder / TRAINING_STATE).exists() else {}
+    state.pop("text", None)  # its rows are those of the old classes
     config, before, classes = model.config, model.head, manifest.classes
     model.config = replace(
         config,

@@ -7,12 +7,15 @@ from torch import Tensor
 
 from tdma_scale.distributed.processes import Processes
 from tdma_scale.engine.step.schedule import derive_seed
+from tdma_scale.errors import UserError
 from tdma_scale.model.augment import require_equal_widths
 from tdma_scale.model.heads import text_directions
-from tdma_scale.recipe.schema import Recipe
+from tdma_scale.recipe.schema import NO_ENCODER, Recipe
 from tdma_scale.runs.banks import recipe_bank
 from tdma_scale.shards.format.manifest import ClassName
+from tdma_scale.terminal import remarks
 from tdma_scale.text.bank import Bank
+from tdma_scale.text.class_texts import checked_class_texts
 
 
 class ClassTexts:
@@ -29,19 +32,34 @@ class ClassTexts:
     def bank(self) -> Bank:
         return self._processes.on_main(lambda: self._own_bank)
 
+    def embeddings(self) -> Tensor | None:
+        """Each class's text, or None if the recipe has no encoder or the names mean nothing to one."""
+
+        def embeddings() -> Tensor | None:
+            if self.settings.encoder == NO_ENCODER:
+                return None
+            try:
+                checked_class_texts([name.text for name in self._classes])
+            except UserError:
+                remarks.print(
+                    "The class names are not words, so they are not used. See --class-names of `shard`."
+                )
+                return None
+            return self._embeddings()
+
+        return self._processes.on_main(embeddings)
+
     def directions(self, feature_dim: int) -> Tensor:
         """A unit vector for each class, in the features' space."""
-        seed = self._recipe.seed
+        seed = derive_seed(self._recipe.seed, "anchor") if self.settings.projection == "learned" else None
+        return self._processes.on_main(lambda: text_directions(self._embeddings(), feature_dim, seed))
 
-        def directions() -> Tensor:
-            embeddings = self._own_bank.class_embeddings
-            if self.settings.shuffle_classes:
-                generator = torch.Generator().manual_seed(derive_seed(seed, "shuffled"))
-                embeddings = embeddings[torch.randperm(len(embeddings), generator=generator)]
-            turned = self.settings.projection == "learned"
-            return text_directions(embeddings, feature_dim, derive_seed(seed, "anchor") if turned else None)
-
-        return self._processes.on_main(directions)
+    def _embeddings(self) -> Tensor:
+        embeddings = self._own_bank.class_embeddings
+        if not self.settings.shuffle_classes:
+            return embeddings
+        generator = torch.Generator().manual_seed(derive_seed(self._recipe.seed, "shuffled"))
+        return embeddings[torch.randperm(len(embeddings), generator=generator)]
 
     @cached_property
     def _own_bank(self) -> Bank:

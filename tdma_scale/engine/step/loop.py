@@ -123,7 +123,7 @@ class StepLoop:
             weights = self.stepper.weights()
             with self.requests.deferred(EVALUATION_PATIENCE):
                 scores = self.evaluate(self.processes.on_main(lambda: weights))
-            values |= {f"eval_{name}": value for name, value in scores.items()}
+            values |= {f"eval_{name}": value for name, value in scores.items() if not isinstance(value, dict)}
         self.processes.on_main(lambda: self.write_log(taken, values))
         return float(values["loss"])
 

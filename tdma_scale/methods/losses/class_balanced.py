@@ -14,7 +14,7 @@ from tdma_scale.methods.losses.focal import focused
 
 @register.loss("class_balanced")
 class ClassBalanced(nn.Module):
-    """The paper's three forms: the default, `sigmoid`, and its focal loss, which is `sigmoid` with `gamma`."""
+    """The paper's forms: the default, `sigmoid`, and its focal loss, which is `sigmoid` with `gamma`."""
 
     weights: Tensor
 

@@ -1,4 +1,4 @@
-"""LDAM with deferred re-weighting (Cao et al., 2019): rarer classes get wider margins, and later more weight."""
+"""LDAM with deferred re-weighting (Cao et al., 2019): rare classes get wide margins, then more weight."""
 
 import torch
 from torch import Tensor, nn

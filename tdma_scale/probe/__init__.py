@@ -1,0 +1,1 @@
+"""What is computed from a frozen backbone's features in closed form, and checked by cross-validation."""

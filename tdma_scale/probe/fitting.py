@@ -1,0 +1,188 @@
+"""The probe: a linear head whose shrinkage, evidence and temperature are all chosen by cross-validation."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdma_scale.probe.evidence import (
+    DISCRIMINANT,
+    Evidence,
+    centred_text,
+    from_images,
+    from_joint_text,
+    from_mapped_text,
+)
+from tdma_scale.probe.folds import FOLDS, Numbers, deal_folds
+from tdma_scale.probe.gaussian import Spread, class_means
+from tdma_scale.probe.trials import Trial, plan_trials, questions_of
+from tdma_scale.probe.weighing import weigh
+from tdma_scale.results.predictions import Predictions
+
+SHRINKAGES = (0.1, 0.03, 0.01, 0.003, 0.001, 0.0003)
+UNTRIED_SHRINKAGE = 0.01  # where no image can be held out
+LEAST_GAIN = 0.02  # of the loss, for which more evidence is taken in
+FEWEST_TO_MAP = 30  # classes; with fewer, a map from their texts was seen to cost accuracy
+NEVER = -1e4  # the logit of a class of which nothing is known
+ROWS = 4096  # answered at a time
+TEXT = "the class names"
+ALL = -1  # the fold that holds nothing out
+
+
+@dataclass(frozen=True)
+class Examples:
+    features: Tensor
+    labels: Numbers
+    groups: Numbers
+    classes: int
+    parts: Mapping[str, slice]  # the columns that are tried together, by name
+    scales: Tensor  # each column is divided by its own
+    text: Tensor | None = None  # each class's embedding
+    joint: bool = False  # whether the text lies in the space of the first part
+    # With a feature augmentation: each row's mean over its draws, and one draw.
+    augmented: tuple[Tensor, Tensor] | None = None
+
+
+@dataclass(frozen=True)
+class Probe:
+    weight: Tensor
+    bias: Tensor
+    answers: Predictions  # to each image, by a head that did not see its fold
+    compared: list[dict[str, object]] = field(default_factory=list)
+
+
+@torch.no_grad()
+def fit_probe(examples: Examples, seed: int, trusted: Numbers | None = None) -> Probe:
+    """Rows that are not `trusted` are answered, but nothing is learned from them."""
+    return _Search(examples, seed, np.arange(len(examples.labels)) if trusted is None else trusted).run()
+
+
+class _Search:
+    """A source of evidence is a part of the features, or the text, which goes with the first part."""
+
+    def __init__(self, examples: Examples, seed: int, trusted: Numbers) -> None:
+        random, self._examples, self._trusted = np.random.default_rng(seed), examples, trusted
+        self._folds = deal_folds(examples.labels, examples.groups, random)
+        self._trials = plan_trials(examples.labels, self._folds, trusted, random)
+        self._whole = [trial for trial in self._trials if not trial.thinned]
+        self._first = next(iter(examples.parts))
+        self._spreads: dict[tuple[str, int], Spread] = {}
+        self._scaled = lru_cache(1)(self._scale)
+        self._shrinkages = dict.fromkeys(examples.parts, UNTRIED_SHRINKAGE)
+
+    def run(self) -> Probe:
+        weights, compared = self._choose() if self._trials else ({self._first: DISCRIMINANT}, [])
+        labels, parts = self._examples.labels, []
+        for fold in range(FOLDS):
+            weight, bias = self._head(weights, fold if len(self._taught(fold)) else ALL)
+            if not len(self._taught(fold)):  # all images are of one group
+                weight, bias = 0 * weight, 0 * bias
+            for rows in torch.from_numpy(np.flatnonzero(self._folds == fold)).split(ROWS):
+                chances = (self._examples.features[rows] @ weight.T + bias).double().softmax(1)
+                parts.append(Predictions.of(labels[rows.numpy()].astype(np.int32), chances.numpy()))
+        answers = Predictions.joined(parts).rows(self._folds.argsort(kind="stable").argsort())
+        return Probe(*self._head(weights, ALL), answers, compared)
+
+    def _choose(self) -> tuple[dict[str, Tensor], list[dict[str, object]]]:
+        """Take the best part, and then whatever lowers the loss most, for as long as something does."""
+        examples, parts = self._examples, self._examples.parts
+        for part in parts:
+            self._shrinkages[part] = min(SHRINKAGES, key=lambda one: self._loss_with(part, one))
+        has_text = examples.text is not None and (
+            examples.joint or len(np.unique(examples.labels)) >= FEWEST_TO_MAP
+        )
+        sources = [*parts, *[TEXT] * has_text]
+        terms = {source: self._terms(source, self._trials) for source in sources}
+        questions = questions_of(self._trials, examples.labels, examples.classes)
+
+        def tried(chosen: list[str]) -> tuple[Tensor, float]:
+            share = 1 / sum(source in parts for source in chosen)
+            start = [
+                share * DISCRIMINANT if one in parts else torch.zeros(terms[one].shape[2]) for one in chosen
+            ]
+            return weigh(torch.cat([terms[source] for source in chosen], 2), questions, torch.cat(start))
+
+        chosen: list[str] = []
+        losses: dict[str, tuple[int, float]] = {}
+        weights, loss = torch.zeros(0), np.inf
+        while left := [one for one in sources if one not in chosen and (chosen or one in parts)]:
+            found = {source: tried([*chosen, source]) for source in left}
+            losses |= {source: (len(chosen), result[1]) for source, result in found.items()}
+            best = min(found, key=lambda source: found[source][1])
+            if found[best][1] > (1 - LEAST_GAIN) * loss:
+                break
+            chosen.append(best)
+            weights, loss = found[best]
+        split = dict(zip(chosen, weights.split([terms[source].shape[2] for source in chosen]), strict=True))
+        sharpness = self._sharpness(split)
+        compared: list[dict[str, object]] = [
+            {"evidence": source, "chosen": source in chosen, "added_to": step, "loss": round(value, 4)}
+            | ({"shrinkage": self._shrinkages[source]} if source in parts else {})
+            for source, (step, value) in sorted(losses.items(), key=lambda item: item[1])
+        ]
+        return {source: sharpness * own for source, own in split.items()}, compared
+
+    def _loss_with(self, part: str, shrinkage: float) -> float:
+        self._shrinkages[part] = shrinkage
+        questions = questions_of(self._whole, self._examples.labels, self._examples.classes)
+        return weigh(self._terms(part, self._whole), questions, DISCRIMINANT)[1]
+
+    def _sharpness(self, weights: dict[str, Tensor]) -> float:
+        """One over the temperature that calibrates the answers, with every class as large as it really is."""
+        logits = sum(self._terms(source, self._whole) @ own for source, own in weights.items())
+        questions = questions_of(self._whole, self._examples.labels, self._examples.classes)
+        return max(float(weigh(torch.as_tensor(logits)[..., None], questions, torch.ones(1))[0]), 0.01)
+
+    def _head(self, weights: dict[str, Tensor], fold: int) -> tuple[Tensor, Tensor]:
+        examples, taught = self._examples, self._taught(fold)
+        weight, bias = (
+            torch.zeros(examples.classes, examples.features.shape[1]),
+            torch.zeros(examples.classes),
+        )
+        for source, own in weights.items():
+            more, offset = self._evidence(source, fold, taught).head(own)
+            weight[:, self._columns(source)] += more
+            bias += offset
+        if TEXT not in weights:
+            bias[torch.from_numpy(examples.labels[taught]).bincount(minlength=examples.classes) == 0] = NEVER
+        return weight / examples.scales, bias
+
+    def _terms(self, source: str, trials: list[Trial]) -> Tensor:
+        features = self._scaled(self._part(source))[0]
+        return torch.cat(
+            [self._evidence(source, one.fold, one.taught).terms(features[one.asked]) for one in trials]
+        )
+
+    def _evidence(self, source: str, fold: int, taught: Numbers) -> Evidence:
+        examples, part = self._examples, self._part(source)
+        _, averaged, varied = self._scaled(part)
+        if (part, fold) not in self._spreads:
+            self._spreads[part, fold] = Spread.of(varied, examples.labels, self._taught(fold))
+        means, counts = class_means(averaged, examples.labels, taught, examples.classes)
+        known = self._spreads[part, fold], self._shrinkages[part], means, counts
+        if source != TEXT or examples.text is None:
+            return from_images(*known)
+        text = centred_text(examples.text)
+        return from_joint_text(known[0], counts, text) if examples.joint else from_mapped_text(*known, text)
+
+    def _scale(self, part: str) -> tuple[Tensor, ...]:
+        """The part's columns of the plain, the averaged and the varied features."""
+        examples, columns = self._examples, self._examples.parts[part]
+        scales = examples.scales[columns]
+        scaled = [
+            rows[:, columns].contiguous() if (scales == 1).all() else rows[:, columns] / scales
+            for rows in (examples.features, *(examples.augmented or ()))
+        ]
+        return tuple(scaled if examples.augmented else scaled * 3)
+
+    def _taught(self, fold: int) -> Numbers:
+        return self._trusted[self._folds[self._trusted] != fold]
+
+    def _part(self, source: str) -> str:
+        return self._first if source == TEXT else source
+
+    def _columns(self, source: str) -> slice:
+        return self._examples.parts[self._part(source)]
