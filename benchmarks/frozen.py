@@ -117,7 +117,7 @@ def predicting(
     commands: Commands, photos: list[tuple[str, Path]], chosen: list[str], repeats: int
 ) -> Iterator[Row]:
     model, run = commands.model, commands.run
-    run(PROGRAM, "export", model, "fp32.onnx", "--format", "onnx")
+    run(PROGRAM, "export", model, "fp32.onnx", "--format", "onnx", "--precision", "fp32")
     run(*PEER, "quantize", "fp32.onnx", "int8.onnx")
     peers = {
         "ONNX Runtime, fp32": ("onnx_runtime", "fp32.onnx"),

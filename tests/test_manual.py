@@ -1,11 +1,18 @@
 """The examples of the pages that use the demo's data, and the links between all pages."""
 
+import csv
+import json
 import re
 import shutil
 
 import pytest
+from PIL import Image
+from sklearn.datasets import load_digits
 
-from tests.manual import DOCS, run_examples
+from tdma_scale import fit, load_model
+from tdma_scale.data.digits import shard_digits
+from tests.export.test_standalone import without_torch
+from tests.manual import DOCS, blocks, run_examples
 
 
 @pytest.mark.parametrize("page", ["recipes.md", "runs.md", "plugins.md", "clusters.md", "formats.md"])
@@ -15,15 +22,49 @@ def test_the_examples_print_what_the_page_shows(page, digits, tmp_path, monkeypa
     run_examples(page, tmp_path)
 
 
-def test_own_data_on_real_photos(real_data, tmp_path):
-    waste = real_data("photo-sets-waste") / "photo-sets/waste"
-    for folder in (waste / "train").iterdir():
-        (copies := tmp_path / "photos" / folder.name).mkdir(parents=True)
-        files = sorted(folder.iterdir())
-        for file in files[: max(8, len(files) // 12)]:
-            shutil.copy(file, copies)
-    shutil.copy(min((waste / "test/glass").iterdir()), tmp_path / "new.jpg")
+def test_the_pages_that_use_the_demos_model(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    lay_out_the_demo(tmp_path)
+    for page in ("knowing.md", "predicting.md"):
+        run_examples(page, tmp_path)
+    exec(*blocks("predicting.md", "python"), {})
+    assert "seven.png ['seven'" in capsys.readouterr().out
+
+
+def lay_out_the_demo(folder):
+    shard_digits(folder / "runs/demo/data")
+    fit("demo", {"report": False})
+    digits = load_digits()
+    Image.fromarray((digits.images[digits.target == 7][0] * 15).astype("uint8")).save(folder / "seven.png")
+
+
+def lay_out_photos(waste, folder):
+    for source in (waste / "train").iterdir():
+        (copies := folder / "photos" / source.name).mkdir(parents=True)
+        files = sorted(source.iterdir())
+        for file in files[: max(8, len(files) // 10)]:
+            shutil.copy(file, copies / f"{source.name}-{file.name}")
+    for true, given in (("glass", "paper"), ("paper", "metal")):
+        min((folder / "photos" / true).glob(f"{true}*")).move_into(folder / "photos" / given)
+    shutil.copy(min((waste / "test/glass").iterdir()), folder / "new.jpg")
+
+
+def test_the_story_on_real_photos(real_data, tmp_path):
+    lay_out_photos(real_data("photo-sets-waste") / "photo-sets/waste", tmp_path)
     run_examples("own-data.md", tmp_path)
+    _, *rows = csv.reader((tmp_path / "mended.csv").read_text().splitlines())
+    assert sorted(row[:2] for row in rows[:2]) == [
+        ["metal/paper-0000.jpg", "paper"],
+        ["paper/glass-0000.jpg", "glass"],
+    ]
+    scores = json.loads((tmp_path / "runs/mended/results.json").read_text())["stages"]["head"]
+    assert scores["cross_validated"]["balanced"] > 75
+    (theirs,) = without_torch(tmp_path / "shipped", tmp_path / "new.jpg")
+    (ours,) = load_model(tmp_path / "runs/mended/head").predict(
+        tmp_path / "new.jpg", right=95, unknown_above=0.99
+    )
+    assert (theirs["label"], theirs["answer"]) == ("glass", ours["answer"])
+    assert [theirs["score"], theirs["novelty"]] == pytest.approx([*ours["scores"], ours["novelty"]], abs=3e-3)
 
 
 def test_every_link_leads_to_a_page_and_heading():

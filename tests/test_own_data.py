@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from tdma_scale.cli.models import evaluate, predict
+from tdma_scale.cli.checking import evaluate
+from tdma_scale.cli.models import predict
 from tdma_scale.cli.sharding import shard
 from tdma_scale.cli.training import train
 
@@ -19,7 +20,6 @@ TINY = [
     "model.backbone=convnet",
     "model.pretrained=false",
     "model.options={widths: [16, 64], pools: 2}",
-    "stages.head.min_steps=100",
 ]
 
 

@@ -29,8 +29,12 @@ def train(recipe: RecipeName, overrides: Overrides = None) -> None:
 def embed(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Build a recipe's Δ bank ahead of training."""
     from tdma_scale.recipe.loading import load_recipe
+    from tdma_scale.recipe.schema import NO_ENCODER
 
     loaded = load_recipe(recipe, overrides or [])
+
+    if loaded.text.encoder == NO_ENCODER:
+        raise UserError("This recipe uses no text, so it has no bank to build.")
 
     from tdma_scale.runs.banks import recipe_bank
     from tdma_scale.runs.datasets import download_if_missing, recipe_dataset

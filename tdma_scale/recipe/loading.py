@@ -74,10 +74,12 @@ def _own_text_tower(recipe: Recipe) -> str:
     name, members = recipe.model.backbone, recipe.model.options.get("members")
     if name == "joined" and isinstance(members, list) and members and isinstance(members[0], dict):
         name = str(members[0].get("backbone"))
-    is_new = next(iter(recipe.stages.values())).start == "none"
-    if not (name.startswith("open_clip:") and recipe.model.pretrained and is_new):
+    if not recipe.model.pretrained or next(iter(recipe.stages.values())).start != "none":
         return NO_ENCODER
-    return re.sub(r"^([\w-]+)/(\w+)$", r"\1:\2", name.removeprefix("open_clip:"))
+    model = name.removeprefix("open_clip:")
+    if Path(model.removeprefix("local-dir:"), "open_clip_config.json").expanduser().is_file():
+        return model
+    return re.sub(r"^([\w-]+)/(\w+)$", r"\1:\2", model) if model != name else NO_ENCODER
 
 
 def stage_images(recipe: Recipe, name: str) -> Images:

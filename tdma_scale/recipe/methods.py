@@ -6,7 +6,9 @@ from typing import Any
 from tdma_scale import register
 from tdma_scale.errors import UserError
 from tdma_scale.plugins.registry import Method, Registry
-from tdma_scale.recipe.schema import NO_ENCODER, Recipe
+from tdma_scale.recipe.schema import NO_ENCODER, Recipe, Stage
+
+_OF_STEPS = "loss", "sampler", "optimizer", "lr", "weight_decay", "logit_adjustment", "text_anchor"
 
 
 def is_probe(kind: Method | None) -> bool:
@@ -105,6 +107,13 @@ class StageMethods:
         ):
             raise UserError(
                 f"{key}: train: {stage.train} takes no steps, so it has no augment, mix, ema or hooks."
+            )
+        if self.probes and (
+            unused := [name for name in _OF_STEPS if getattr(stage, name) != getattr(Stage, name)]
+        ):
+            raise UserError(
+                f"{key}.{unused[0]} would change nothing, because a probe takes no steps. "
+                "finetune_steps.yaml trains its head in steps."
             )
         if self.draws_from_text and self._recipe.text.attributes == "none":
             raise UserError(f"{key}.augment needs attributes. Set text.attributes to default, or to a list.")

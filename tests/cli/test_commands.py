@@ -98,7 +98,7 @@ def test_the_demo(user, tmp_path):
     crt = json.loads((tmp_path / "demo/results.json").read_text())["stages"]["crt"]
     assert crt["all"] > 75
     again = json.loads(user("evaluate", "demo/crt", "demo/data", "--json").stdout)
-    assert again | {"seconds": 0} == crt | {"seconds": 0}
+    assert {key: again[key] for key in crt} | {"seconds": 0} == crt | {"seconds": 0}
     assert (tmp_path / "demo/report.html").stat().st_size > 50_000
 
 
@@ -111,7 +111,9 @@ def test_a_messy_folder_becomes_a_model_that_runs_without_us(user, tmp_path):
     facts = json.loads(user("inspect", "data", "--json").stdout)
     assert [name["id"] for name in facts["classes"]] == ["=cmd", "café", "sea lion"]
     assert facts["splits"]["train"]["class_counts"] == [1, 11, 1]
-    user("train", "recipes/finetune.yaml", "data.root=data")
+    user(
+        "train", "recipes/finetune.yaml", "data.root=data", "model.backbone=vit_small_patch14_dinov2.lvd142m"
+    )
 
     done = user("predict", "runs/finetune/head", "photos", "gone.jpg", "--top", 9, "--json", status=1)
     assert "cut.png" in done.stderr

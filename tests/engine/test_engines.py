@@ -14,7 +14,7 @@ from sklearn.datasets import load_digits
 
 from tdma_scale.data.digits import NAMES
 from tdma_scale.recipe.files import BUNDLED
-from tdma_scale.results.metrics import Predictions
+from tdma_scale.results.predictions import Predictions
 from tdma_scale.shards.dataset import open_dataset
 from tdma_scale.shards.write.sharding import shard_dataset
 from tests.engine.children import on_ranks, train_compiled, train_until, train_until_scoring, zero

@@ -19,8 +19,12 @@ from tests.images import picture, write
 from tests.inference.models import small_model
 from tests.model.test_backbones import CLASSES, PHOTO, TINY_CLIP, classifier, prepared
 
+TINY_SIGLIP = "open_clip:ViT-B-16-SigLIP2", {"timm_model_name": "test_vit3"}
 
-@pytest.mark.parametrize("backbone", [("test_resnet",), ("test_vit",), ("test_efficientnet",), TINY_CLIP])
+
+@pytest.mark.parametrize(
+    "backbone", [("test_resnet",), ("test_vit",), ("test_efficientnet",), TINY_CLIP, TINY_SIGLIP]
+)
 def test_a_timm_export_gives_our_logits_through_timms_own_preprocessing(backbone, tmp_path):
     model = classifier(*backbone)
     export_model(model, tmp_path / "hub", "timm")
@@ -82,7 +86,7 @@ def test_a_name_that_is_taken_at_any_time_is_left_alone(tmp_path, monkeypatch):
     (tmp_path / "link.onnx").symlink_to("unmounted")
     with pytest.raises(UserError, match="left alone"):
         export_model(model, tmp_path / "link.onnx", "onnx")
-    monkeypatch.setattr(exporting, "_check_logits", lambda *_: write(out / "README.md", b"mine"))
+    monkeypatch.setattr(exporting.Trial, "check", lambda *_: write(out / "README.md", b"mine"))
     with pytest.raises(UserError, match="left alone"):
         export_model(model, out, "timm")
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["README.md", "hub", "link.onnx"]
@@ -93,7 +97,7 @@ def test_a_full_disk_is_named_and_nothing_is_left(tmp_path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(exporting, "write_weights", full)
+    monkeypatch.setattr("tdma_scale.export.to_timm.write_weights", full)
     with pytest.raises(UserError, match=f"in {tmp_path}: No space left"):
         export_model(small_model(), tmp_path / "hub", "timm")
     assert not list(tmp_path.iterdir())

@@ -15,7 +15,7 @@ from tdma_scale.inference.runtime.probes import probes
 from tdma_scale.inference.runtime.quantizing import quantized
 from tdma_scale.inference.runtime.session import INPUT, int8_overflows, normalized, open_session
 from tdma_scale.inference.runtime.translating import float_graph
-from tdma_scale.inference.runtime.vit import vit_graph
+from tdma_scale.inference.runtime.vit import written_graph
 from tests.images import picture
 from tests.inference.models import small_model
 
@@ -56,7 +56,7 @@ def test_each_kind_of_vit_is_written_directly(name, options):
     model = small_model(name, options=options)
     images = images_for(model)
     with torch.no_grad():
-        graph = vit_graph(model.backbone, 80).SerializeToString()
+        graph = written_graph(model.backbone, 80).SerializeToString()
     assert relative_error(run(graph, images), exact(model, images)) < 1e-4
     small = quantized(graph, "int8", model.config.preprocessing)
     assert operators(small).count("DynamicQuantizeMatMul") >= 5

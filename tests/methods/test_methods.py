@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import pytest
 import torch
 from scipy import stats
@@ -19,7 +18,6 @@ from tdma_scale.methods.stages.lws import WeightScaling
 from tdma_scale.methods.stages.tau_norm import TauNormalisation
 from tdma_scale.model.backbones.building import create_backbone, hidden_layers
 from tdma_scale.model.heads import TrainedHead, set_head, text_directions
-from tdma_scale.results.metrics import Predictions
 
 SEED = torch.tensor(5)
 
@@ -164,11 +162,3 @@ def test_a_borrowed_bank():
     pulled = borrowed_bank(features, labels, counts, strength=2, text_directions=text, text_pull=0.5, seed=0)
     length = (10**0.5 + 90**0.5 + 10) / 3  # of the class means, which are centred already
     torch.testing.assert_close(pulled[1].mean(0), 0.5 * torch.tensor([3, length - 9]))
-
-
-def test_groups_are_means_over_classes_and_all_over_images():
-    labels = np.array([0, 0, 0, 0, 1, 2, 2, 3], np.int32)
-    scores = Predictions(labels, np.array([0, 0, 0, 1, 1, 2, 0, 0], np.int32), np.ones(8, np.float32))
-    wanted = {"all": 62.5, "many": 75, "medium": 75, "few": 0, "samples": 8, "seconds": 1}
-    assert scores.scores([101, 100, 20, 19, 3], 1) == wanted
-    assert scores.scores([101] * 4, 1)["few"] is None

@@ -112,6 +112,16 @@ def test_an_open_clip_architecture_with_a_file_of_weights(clip):
     assert_same(load(f"ViT-B-32-quickgelu:{file}").encode(PROMPTS), clip.encode(PROMPTS))
 
 
+def test_siglip_2_is_its_text_tower_on_canonical_words_padded_with_zeros():
+    encoder = load("hf-hub:timm/ViT-B-16-SigLIP2")
+    tokens = torch.tensor([[235250, 2686, 1] + [0] * 61])  # "a photo", and the end
+    assert_same(encoder.encode(["A  Photo!"]), encoder.tower(tokens))
+    cat, kitten, truck = torch.nn.functional.normalize(encoder.encode(["a cat", "eine Katze", "a truck"]))
+    assert cat @ kitten > cat @ truck + 0.03
+    with pytest.raises(UserError, match="at most 64"):
+        encoder.encode(["red " * 64])
+
+
 def test_bert_is_the_mean_over_tokens_and_layers():
     assert_same(load(TINY_BERT).encode(PROMPTS), one_by_one(TINY_BERT, mean_of_all_layers))
 

@@ -55,5 +55,5 @@ def _dataset(pictures: str, classes: int, lab: Lab) -> str:
 CHECKS = {
     "imagenet_lt_crt": partial(fits, "imagenet_lt_crt", ["representation", "crt"], "photos", 1000, True),
     "cifar100_lt": partial(fits, "cifar100_lt", ["representation"], "thumbnails", 100, True),
-    "finetune": partial(fits, "finetune", ["head"], "photos", 1000, False),
+    "finetune_steps": partial(fits, "finetune_steps", ["head"], "photos", 1000, False),
 }
