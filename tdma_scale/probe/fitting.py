@@ -27,6 +27,7 @@ UNTRIED_SHRINKAGE = 0.01  # where no image can be held out
 LEAST_GAIN = 0.02  # of the loss, for which more evidence is taken in
 FEWEST_TO_MAP = 30  # classes; with fewer, a map from their texts was seen to cost accuracy
 NEVER = -1e4  # the logit of a class of which nothing is known
+LEAST_CHANCE = 1e-30  # of any other, so that float32 keeps them apart
 ROWS = 4096  # answered at a time
 TEXT = "the class names"
 ALL = -1  # the fold that holds nothing out
@@ -82,6 +83,7 @@ class _Search:
                 weight, bias = 0 * weight, 0 * bias
             for rows in torch.from_numpy(np.flatnonzero(self._folds == fold)).split(ROWS):
                 chances = (self._examples.features[rows] @ weight.T + bias).double().softmax(1)
+                chances = chances.where(bias == NEVER, chances.clamp_min(LEAST_CHANCE))
                 parts.append(Predictions.of(labels[rows.numpy()].astype(np.int32), chances.numpy()))
         answers = Predictions.joined(parts).rows(self._folds.argsort(kind="stable").argsort())
         return Probe(*self._head(weights, ALL), answers, compared)

@@ -28,7 +28,10 @@ class Predictions:
     @classmethod
     def of(cls, labels: NDArray[np.int32], chances: NDArray[np.float64]) -> "Predictions":
         """From the probability of every class."""
-        candidates = np.argsort(-chances, 1, kind="stable")[:, :CANDIDATES]
+        kept = min(CANDIDATES, chances.shape[1])
+        candidates = np.sort(np.argpartition(-chances, kept - 1, 1)[:, :kept], 1)
+        order = np.argsort(-np.take_along_axis(chances, candidates, 1), 1, kind="stable")
+        candidates = np.take_along_axis(candidates, order, 1)
         missed = (candidates != labels[:, None]).all(1)
         candidates[missed, -1] = labels[missed]
         return cls.among(labels, candidates, np.take_along_axis(chances, candidates, 1))

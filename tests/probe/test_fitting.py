@@ -137,8 +137,9 @@ def test_the_smallest_datasets_give_a_head_that_knows_its_own_images(counts, gro
     assert probe.answers.labels.tolist() == labels.tolist()
 
 
-def test_planted_labels_come_first_and_a_lone_image_is_no_suspect():
-    world = World(len(TAIL), noise=1.2)
+@pytest.mark.parametrize("noise", [0.01, 1.2])
+def test_planted_labels_come_first_and_a_lone_image_is_no_suspect(noise):
+    world = World(len(TAIL), noise=noise)
     examples = world.examples(TAIL)
     planted = world.random.choice(sum(TAIL[:4]), 12, replace=False)
     examples.labels[planted] = (examples.labels[planted] + world.random.integers(1, 5, 12)) % 8

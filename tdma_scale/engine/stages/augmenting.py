@@ -56,9 +56,7 @@ def build_augment(
     return augment
 
 
-@torch.no_grad()
 def augmented_examples(examples: Examples, methods: StageMethods, texts: ClassTexts, seed: int) -> Examples:
-    """A probe takes its classes' means and spread from clean and augmented features in equal parts."""
     if methods.augmentation is None:
         return examples
     features, labels = examples.features, torch.from_numpy(examples.labels)
@@ -77,6 +75,13 @@ def augmented_examples(examples: Examples, methods: StageMethods, texts: ClassTe
             "Use finetune_steps.yaml, or a backbone that shares the text's space."
         )
     torch.manual_seed(seed)
+    return with_draws(examples, augment)
+
+
+@torch.no_grad()
+def with_draws(examples: Examples, augment: nn.Module) -> Examples:
+    """A probe takes its classes' means and spread from clean and augmented features in equal parts."""
+    features, labels = examples.features, torch.from_numpy(examples.labels)
     averaged, varied = features.clone(), features.clone()
     for rows in torch.arange(len(labels)).split(ROWS):
         drawn = augment(features[rows], labels[rows]).reshape(len(rows), -1, features.shape[1])
