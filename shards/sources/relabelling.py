@@ -1,7 +1,7 @@
 """`--relabel`: a table of corrections, such as `audit` writes, laid over a source's own labels."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from tdma_scale.errors import DatasetError
@@ -11,9 +11,23 @@ from tdma_scale.shards.sources.tables.headings import NamedColumns
 from tdma_scale.shards.sources.tables.rows import read_rows
 
 
-def relabel(found: Source, table: Path, class_ids: Collection[str]) -> str:
-    """Change the samples' labels, which are class ids by now, and say what was done."""
-    origins = {class_identity(sample.origin) for samples in found.splits.values() for sample in samples}
+def relabel(found: Source, tables: Sequence[Path], class_ids: Collection[str]) -> str:
+    """Change the samples' labels, which are class ids by now, and say what was done. A later table wins."""
+    origins = {_as_read(sample.origin) for samples in found.splits.values() for sample in samples}
+    labels = {
+        path: label for table in tables for path, label in _corrections(table, origins, class_ids).items()
+    }
+    changed = dropped = 0
+    for name, samples in found.splits.items():
+        wanted = [labels.get(_as_read(sample.origin), sample.label) for sample in samples]
+        pairs = [(sample, label) for sample, label in zip(samples, wanted, strict=True) if label]
+        changed += sum(sample.label != label for sample, label in pairs)
+        dropped += len(samples) - len(pairs)
+        found.splits[name] = [sample._replace(label=label) for sample, label in pairs]
+    return f"--relabel changed {counted(changed, 'label')}, and left out {counted(dropped, 'image')}."
+
+
+def _corrections(table: Path, origins: Collection[str], class_ids: Collection[str]) -> dict[str, str]:
     columns, omissions = NamedColumns("path", "label"), Omissions(table.parent, (), ())
     labels: dict[str, str] = {}
     for row in read_rows(table, origins.__contains__, columns, True, omissions)[0]:
@@ -30,14 +44,11 @@ def relabel(found: Source, table: Path, class_ids: Collection[str]) -> str:
             f"{table} names {counted(len(missing), 'image')} that the source lacks ({some(missing)}). "
             "Give the source that was audited, or delete those rows."
         )
-    changed = dropped = 0
-    for name, samples in found.splits.items():
-        wanted = [labels.get(class_identity(sample.origin), sample.label) for sample in samples]
-        pairs = [(sample, label) for sample, label in zip(samples, wanted, strict=True) if label]
-        changed += sum(sample.label != label for sample, label in pairs)
-        dropped += len(samples) - len(pairs)
-        found.splits[name] = [sample._replace(label=label) for sample, label in pairs]
-    return f"{table} changed {counted(changed, 'label')}, and left out {counted(dropped, 'image')}."
+    return labels
+
+
+def _as_read(origin: str) -> str:
+    return class_identity(origin).replace("\\", "/").removeprefix("./")
 
 
 def _as_meant(cell: str, known: Collection[str]) -> str:

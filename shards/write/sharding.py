@@ -51,7 +51,7 @@ def shard_dataset(
     *,
     class_names: Path | None = None,
     added_classes: Sequence[str] = (),
-    corrections: Path | None = None,
+    corrections: Sequence[Path] = (),
     imbalance_factor: float | None = None,
     seed: int = 0,
     short_side: int | None = None,
@@ -70,13 +70,8 @@ def shard_dataset(
     options = SourceOptions(**source_options)
     split, list_file = options.split, options.list_file
     _check_options(split, imbalance_factor, short_side, shard_size, holdout)
-    files = {
-        "The source": source,
-        "--list": list_file,
-        "--class-names": class_names,
-        "--relabel": corrections,
-    }
-    for what, path in files.items():
+    files = [("The source", source), ("--list", list_file), ("--class-names", class_names)]
+    for what, path in files + [("--relabel", table) for table in corrections]:
         if path is not None and not path.exists():
             check_local(path, what)
             raise DatasetError(f"{path} does not exist.")
@@ -91,7 +86,7 @@ def shard_dataset(
         classes = settle_classes(stage.existing, labels, found.number_names, class_names, added_classes)
         _label_by_id(found, classes)
         class_ids = list(classes.positions)
-        if corrections is not None:
+        if corrections:
             remark(relabel(found, corrections, classes.positions))
 
         def write(rendering: Rendering) -> tuple[_Selection, dict[str, list[Shard]]]:

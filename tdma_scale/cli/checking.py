@@ -83,20 +83,23 @@ def evaluate(
             seconds = time.perf_counter() - started
         else:
             split = split or ("val" if "val" in manifest.splits and "test" not in manifest.splits else "test")
-            answers, seconds = reader.evaluate(loaded, split, True, rules.offsets if rules else None)
-    ids = [name.id for name in classes]
+            answers, seconds = reader.evaluate(loaded, split, True, rules)
+    ids, kept, answers = [name.id for name in classes], answers.fair_rows(), answers.fair_only()
     scores, by_class = metrics.scores(answers, counts, seconds), metrics.class_scores(answers, ids)
     costs = _costs(answers, rules, ids) if rules and rules.decides else {}
     if as_json:
-        confusion = metrics.confusion_matrix(answers, len(ids)).tolist()
-        print(json.dumps(scores | costs | {"classes": by_class, "confusion": confusion}))
+        print(json.dumps(scores | costs | {"classes": by_class})[:-1], end=', "confusion": [')
+        for number, row in enumerate(metrics.confusion_matrix(answers, len(ids))):  # as lists it is gigabytes
+            print(", " * (number > 0) + json.dumps(row.tolist()), end="")
+        print("]}")
     elif sheet == Sheet.CLASSES:
         print_csv(by_class[0], (row.values() for row in by_class))
     elif sheet == Sheet.CONFUSION:
         matrix = metrics.confusion_matrix(answers, len(ids))
         print_csv(["label", *ids], ([name, *row.tolist()] for name, row in zip(ids, matrix, strict=True)))
     elif sheet == Sheet.ANSWERS:
-        columns = reader.dataset.origins(split).paths, answers.labels, answers.predicted, answers.confidence
+        paths = reader.dataset.origins(split).paths
+        columns = [paths[row] for row in kept], answers.labels, answers.predicted, answers.confidence
         rows = zip(*columns, strict=True)
         print_csv(
             ["path", "label", "predicted", "score"], ((p, ids[a], ids[b], f"{s:.6f}") for p, a, b, s in rows)
@@ -152,10 +155,11 @@ def _costs(answers: "Predictions", rules: "Rules", ids: list[str]) -> dict[str, 
     from tdma_scale.results.operating import cost_of_finding, cost_of_passing_on
 
     alike = np.ones(len(answers.labels))
-    return {
-        "finding": {ids[one]: cost_of_finding(answers, alike, one, least) for one, least in rules.sought},
-        "answering": cost_of_passing_on(answers, alike, rules.least_score) if rules.least_score else None,
-    }
+    if rules.sought is not None:
+        return {
+            "finding": {ids[rules.sought]: cost_of_finding(answers, alike, rules.sought, rules.threshold)}
+        }
+    return {"answering": cost_of_passing_on(answers, alike, rules.threshold)}
 
 
 def _print_costs(costs: dict[str, Any]) -> None:

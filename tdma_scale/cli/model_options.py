@@ -38,9 +38,7 @@ Priors = Annotated[
 ]
 Find = Annotated[
     list[str] | None,
-    Option(
-        metavar="CLASS=PERCENT", help="Answer this class readily enough to find that much of it. Repeats."
-    ),
+    Option(metavar="CLASS=PERCENT", help="Answer this class readily enough to find that much of it."),
 ]
 Right = Annotated[
     float | None,

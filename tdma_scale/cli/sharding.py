@@ -50,8 +50,8 @@ def shard(
         list[str] | None, Option(metavar="NAME", help="A class that has a name and no image yet. Repeats.")
     ] = None,
     relabel: Annotated[
-        Path | None,
-        Option(metavar="TABLE", help="Corrections by path and label, such as `audit --csv` prints."),
+        list[Path] | None,
+        Option(metavar="TABLE", help="Corrections, such as `audit --csv` prints. Repeats."),
     ] = None,
     imbalance_factor: Annotated[
         float | None,
@@ -103,7 +103,7 @@ def shard(
             group_pattern=group_pattern,
             class_names=class_names,
             added_classes=add_class or (),
-            corrections=relabel,
+            corrections=relabel or (),
             imbalance_factor=imbalance_factor,
             seed=seed,
             short_side=short_side,

@@ -186,7 +186,7 @@ class _Run:
             "inputs": record,
         }
         if outcome.probe:
-            result["scores"]["cross_validated"] = scores(outcome.probe.answers, counts, seconds)
+            result["scores"]["cross_validated"] = scores(outcome.probe.answers.fair_only(), counts, seconds)
             result["compared"] = outcome.probe.compared
 
         def finish() -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from tdma_scale.data.preprocessing import Pixels, model_pixels
 from tdma_scale.errors import UserError
@@ -15,6 +16,7 @@ from tdma_scale.inference.network import Floats, Network
 from tdma_scale.inference.runtime.probes import drawn_pictures
 from tdma_scale.inference.runtime.session import normalized
 from tdma_scale.model.classifier import Classifier
+from tdma_scale.probe.fitting import NEVER
 
 TOLERANCE = 1e-3  # of the largest logit
 INT8_TOLERANCE = 0.1  # where the least difference can round another way
@@ -50,8 +52,12 @@ class Trial:
         images = [normalized(pixels, self._config.preprocessing) for pixels in self._pixels]
         started, found = time.perf_counter(), np.concatenate([exported.logits(image) for image in images])
         speed, ours = len(images) / (time.perf_counter() - started), self.logits(alike)
-        difference, tolerance = np.abs(found - ours).max(), INT8_TOLERANCE if kind == "int8" else TOLERANCE
-        if not difference <= tolerance * np.abs(ours).max():
+        answerable = self._bias > NEVER / 2  # the others' logits would swamp the tolerance
+        difference, tolerance = (
+            np.abs(found - ours)[:, answerable].max(),
+            INT8_TOLERANCE if kind == "int8" else TOLERANCE,
+        )
+        if not difference <= tolerance * np.abs(ours[:, answerable]).max():
             raise UserError(
                 f"As {kind}, this model's logits would differ by {difference:.2g}, so nothing was written. "
                 "Try another format or precision."
@@ -67,7 +73,7 @@ class Trial:
     def _label(exported: Exported, file: bytes, ours: Floats, logits: Floats) -> int:
         try:
             theirs = exported.prepare(io.BytesIO(file))
-        except OSError:  # HEIC, say, which plain Pillow does not read
+        except (OSError, Image.DecompressionBombError):  # HEIC, say, which plain Pillow does not read
             return -1
         return int((logits if np.array_equal(theirs, ours) else exported.logits(theirs)).argmax())
 

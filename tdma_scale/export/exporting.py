@@ -73,7 +73,7 @@ def export_model(
             )
             findings = trial.check(exported, alike, predicts, "int8" if quantized else kind)
             size = sum(path.stat().st_size for path in folder.iterdir())
-            (folder / "README.md").write_text(model_card(model.config, kind), encoding="utf-8")
+            (folder / "README.md").write_text(model_card(model.config, kind, rules), encoding="utf-8")
             _put_in_place(folder / ONNX_NAME if one_file else folder, out)
     except OSError as error:
         raise UserError(

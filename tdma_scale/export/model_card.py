@@ -1,6 +1,7 @@
 """The README of an exported model."""
 
 from tdma_scale.data.preprocessing import Preprocessing
+from tdma_scale.inference.deciding import Rules
 from tdma_scale.model.classifier import ModelConfig
 from tdma_scale.results.escaping import markdown_text
 from tdma_scale.results.metrics import shot_groups
@@ -21,13 +22,13 @@ from predict import Model  # predict.py, in this folder. It needs Pillow, NumPy 
 print(Model().predict("photo.jpg"))  # its label, score, novelty and answer""",
 }
 _NOTES = {
-    "timm": "timm's transform does this.",
+    "timm": "timm's transform does this, apart from the first step.",
     "onnx": "Another resizer gives other pixels, and changes some labels: use `prepare` of `predict.py`.\n"
     "The graph takes `images`, and gives `logits` and, for most models, `novelty`.",
 }
 
 
-def model_card(config: ModelConfig, kind: str) -> str:
+def model_card(config: ModelConfig, kind: str, rules: Rules) -> str:
     architecture, preprocessing, counts = config.architecture, config.preprocessing, config.train_counts
     groups = {name: int(members.sum()) for name, members in shot_groups(counts).items()}
     origin = architecture.pretrained_from
@@ -47,7 +48,7 @@ tags: [image-classification, long-tail, tdma_scale]
 
 A {markdown_text(architecture.name)}, trained with tdma_scale {start}, on {sum(counts):,} images.
 Of its classes, {groups["many"]:,} had over 100 training images, {groups["medium"]:,} had 20 to 100, and
-{groups["few"]:,} had fewer. Expect less of the rarer ones. It gives every image one of these classes.
+{groups["few"]:,} had fewer. Expect less of the rarer ones. {_answers(config, rules)}
 
 ## Use
 
@@ -67,6 +68,18 @@ Of its classes, {groups["many"]:,} had over 100 training images, {groups["medium
 | ---: | --- | --- | ---: |
 {table}
 """
+
+
+def _answers(config: ModelConfig, rules: Rules) -> str:
+    sought = None if rules.sought is None else markdown_text(config.classes[rules.sought].id)
+    sentences = {
+        "Its logits give every image one of these classes.": True,
+        "They include the class prior that was chosen at export.": any(rules.offsets),
+        f"The script answers {sought} from a score of {rules.threshold:.3g}.": sought,
+        f"The script is unsure below a score of {rules.threshold:.3g}.": rules.threshold and not sought,
+        f"Above a novelty of {rules.most_novelty:g}, the script answers unknown.": rules.most_novelty < 1,
+    }
+    return "\n".join(filter(sentences.get, sentences))
 
 
 def _input(preprocessing: Preprocessing) -> str:

@@ -6,6 +6,7 @@ It needs Pillow, NumPy and ONNX Runtime, and prints one line of JSON for each im
 import json
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +14,21 @@ import numpy as np
 from PIL import Image, ImageOps
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or ONNX Runtime reports to Microsoft
+SUFFIXES = ".jpg .jpeg .jpe .jfif .png .webp .bmp .tif .tiff .gif .ppm .pgm .avif .heic .heif".split()  # noqa: SIM905
 GRAPH = Path(__file__).with_name("model.onnx")
 
 
 def prepare(file: Any, settings: dict[str, Any]) -> Any:
     """An image as the model's input, [1, 3, size, size]. Every rounding is as it was in training."""
-    size, opened = settings["image_size"], Image.open(file)
-    if settings["fit"] != "crop" or opened.width * opened.height > 16_000_000:
-        width, height = _resized(*opened.size, settings)
-        spare = min(opened.width / width, opened.height / height) / 2
+    size, image = settings["image_size"], Image.open(file)
+    if settings["fit"] != "crop" or image.width * image.height > 16_000_000:
+        width, height = _resized(*image.size, settings)
+        spare = min(image.width / width, image.height / height) / 2
         factor = next((factor for factor in (8, 4, 2) if spare >= factor), 1)
-        opened.draft(None, (opened.width // factor, opened.height // factor))  # a large JPEG decodes smaller
-    image = ImageOps.exif_transpose(opened)
+        image.draft(None, (image.width // factor, image.height // factor))  # a large JPEG decodes smaller
+    image.load()
+    with suppress(Exception):  # broken EXIF counts as none
+        ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):
         black, white = settings["window"] or ((0, 1) if image.mode == "F" else (127.5, 65407.5))
         levels = (np.nan_to_num(np.asarray(image, np.float64), nan=black) - black) * 255 / (white - black)
@@ -66,19 +70,27 @@ class Model:
         scores, rules = np.exp(logits - logits.max()), self.rules
         scores, novelty = scores / scores.sum(), float(more[0][0]) if more else None
         label = self.ids[scores.argmax()]
-        found = [number for number, threshold in rules["sought"] if scores[number] >= threshold]
         if novelty is not None and novelty > rules["most_novelty"]:
             answer = rules["unknown"]
-        elif found:
-            answer = self.ids[max(found, key=lambda number: scores[number])]
+        elif rules["sought"] is not None:
+            answer = self.ids[rules["sought"]] if scores[rules["sought"]] >= rules["threshold"] else label
         else:
-            answer = label if scores.max() >= rules["least_score"] else rules["unsure"]
+            answer = label if scores.max() >= rules["threshold"] else rules["unsure"]
         return {"label": label, "score": float(scores.max()), "novelty": novelty, "answer": answer}
 
 
+def _files(given: Path) -> list[Path]:
+    inside = (path for path in sorted(given.rglob("*")) if path.suffix.lower() in SUFFIXES)
+    shown = [path for path in inside if "/." not in f"/{path.relative_to(given).as_posix()}"]
+    return shown if given.is_dir() else [given]
+
+
 if __name__ == "__main__":
-    model, suffixes = Model(), Image.registered_extensions()
-    for given in map(Path, sys.argv[1:]):
-        inside = (path for path in sorted(given.rglob("[!.]*")) if path.suffix.lower() in suffixes)
-        for path in inside if given.is_dir() else [given]:
+    model, failed = Model(), False
+    for path in (path for given in sys.argv[1:] for path in _files(Path(given))):
+        try:
             print(json.dumps({"path": str(path), **model.predict(path)}))
+        except Exception as error:  # decoders raise many kinds
+            failed = True
+            print(f"{path}: {error}", file=sys.stderr)
+    sys.exit(failed)

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import torch
 
+from tdma_scale.inference.eager import scoring_dtype
 from tdma_scale.inference.examples import training_examples
 from tdma_scale.inference.reader import Reader
 from tdma_scale.model.classifier import Classifier
-from tdma_scale.model.stored import training_state
+from tdma_scale.model.stored import QUANTIZED, training_state
 from tdma_scale.probe.fitting import Examples
 from tdma_scale.probe.second_round import audited_answers
 from tdma_scale.results.suspicion import suspects
@@ -24,12 +25,10 @@ class Suspect:
 
 def models_examples(model: Classifier, folder: Path, reader: Reader) -> Examples:
     """With the features that training kept and, if the model knows all the classes, its text."""
-    exact = reader.precision == "fp32" or model.config.plan is None or model.config.plan.precision == "fp32"
-    reader = replace(reader, precision="fp32" if exact else "fast")
-    examples, text = (
-        training_examples(reader, model, "features", torch.float32),
-        training_state(folder).get("text"),
-    )
+    planned = model.config.plan.precision if model.config.plan else "auto"
+    precision = "fp32" if reader.precision == "fp32" else "fast" if planned in QUANTIZED else planned
+    dtype, text = scoring_dtype(precision, reader.processes.device), training_state(folder).get("text")
+    examples = training_examples(replace(reader, precision=precision), model, "features", dtype)
     numbers = {name: number for number, name in enumerate(model.config.classes)}
     rows = [numbers.get(name, -1) for name in reader.dataset.manifest.classes]
     if text is None or -1 in rows or len(text) != len(numbers):

@@ -3,7 +3,7 @@
 import difflib
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +23,7 @@ class Wishes:
     """What the user asks of the answers."""
 
     prior: Prior = None
-    find: Mapping[str, float] | None = None  # the percentage of each of these classes
+    find: Mapping[str, float] | None = None  # one class, and the percentage of it
     right: float | None = None  # the percentage of answers; the other images are "unsure"
     unknown_above: float | None = None  # a novelty
 
@@ -33,8 +33,8 @@ class Rules:
     """Wishes as thresholds for one model. An export stores them."""
 
     offsets: list[float]  # added to the logits
-    sought: list[tuple[int, float]] = field(default_factory=list)  # a class, and the score from which it wins
-    least_score: float = 0.0
+    sought: int | None = None  # the class that wins from a score of `threshold`
+    threshold: float = 0.0  # with no class sought, the top score under which the answer is `unsure`
     most_novelty: float = 1.0
     unknown: str = "unknown"
     unsure: str = "unsure"
@@ -43,9 +43,10 @@ class Rules:
     def answer(self, chances: Values, novelty: float | None, ids: Sequence[str]) -> str:
         if novelty is not None and novelty > self.most_novelty:
             return self.unknown
-        if found := [number for number, threshold in self.sought if chances[number] >= threshold]:
-            return ids[max(found, key=lambda number: chances[number])]
-        return ids[int(chances.argmax())] if chances.max() >= self.least_score else self.unsure
+        scores, best = chances.astype(np.float32), int(chances.argmax())  # as they were when they set it
+        if self.sought is not None:
+            return ids[self.sought if scores[self.sought] >= self.threshold else best]
+        return ids[best] if scores[best] >= self.threshold else self.unsure
 
 
 def rules_for(wishes: Wishes, folder: Path) -> Rules | None:
@@ -60,15 +61,19 @@ def rules_for(wishes: Wishes, folder: Path) -> Rules | None:
         raise UserError(f"A novelty lies between 0 and 1, so {level:g} is no level. Try 0.95.")
     if level < 1 and not (folder / NOVELTY).is_file():
         raise UserError(f"{folder} has no {NOVELTY}, so it cannot tell what is unknown. Train it again.")
-    offsets, sought, least = np.zeros(len(ids)), [], 0.0
+    if len(wishes.find or {}) + (wishes.right is not None) > 1:
+        raise UserError("Choose one operating point: one class to find, or a share of right answers.")
+    offsets, sought, least = np.zeros(len(ids)), None, 0.0
     if wishes.prior is not None or wishes.find or wishes.right is not None:
         held = held_log_prior(folder, len(ids))
         shares = np.exp(held) if wishes.prior is None else class_shares(wishes.prior, ids, train_counts)
         offsets = offsets if wishes.prior is None else prior_offsets(shares, held)
         if wishes.find or wishes.right is not None:
             answers = held_out_answers(folder).shifted(offsets)
-            sought = [_finding(answers, ids, *wish) for wish in (wishes.find or {}).items()]
-            least = 0.0 if wishes.right is None else _being_right(answers, shares, wishes.right)
+            if wishes.right is None:
+                sought, least = _finding(answers, ids, *next(iter((wishes.find or {}).items())))
+            else:
+                least = _being_right(answers, shares, wishes.right)
     return Rules(
         offsets.tolist(), sought, least, level, _unused("unknown", ids), _unused("unsure", ids), decides
     )
@@ -103,7 +108,11 @@ def prior_offsets(shares: Values, held: Values) -> Values:
 def held_out_answers(folder: Path) -> Predictions:
     """Cross-validated ones if there are any, since they cover every training image."""
     for path in (folder / CROSS_VALIDATION, folder / PREDICTIONS):
-        if path.is_file() and (answers := Predictions.load(path)).chances is not None and len(answers.labels):
+        if (
+            path.is_file()
+            and (answers := Predictions.load(path).fair_only()).chances is not None
+            and len(answers.labels)
+        ):
             return answers
     raise UserError(
         f"{folder} keeps no held-out answers to choose an operating point from. Train it again, with "

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from PIL import Image
 
 from tdma_scale.errors import UserError
-from tdma_scale.inference.deciding import Prior, Wishes, rules_for
+from tdma_scale.inference.deciding import Prior, Rules, Wishes, rules_for
 from tdma_scale.inference.frozen import FrozenBackbone
 from tdma_scale.inference.network import Network
 from tdma_scale.inference.predicting import Predictor, Source, frozen_here, image_files, refuse_unlabelled
@@ -26,6 +26,7 @@ class Model(Classifier):
     folder: Path
     known: Known | None
     loaded_digest: str
+    rules: dict[str, Rules | None]
 
     def predict(
         self,
@@ -50,7 +51,10 @@ class Model(Classifier):
                 sources += image_files([Path(given).expanduser()], problems)
             else:
                 raise UserError(f"predict takes paths and Pillow images, not {type(given).__name__}.")
-        rules, backbone = rules_for(Wishes(prior, find, right, unknown_above), self.folder), frozen_here(self)
+        wishes, backbone = Wishes(prior, find, right, unknown_above), frozen_here(self)
+        if repr(wishes) not in self.rules:  # working them out reads every held-out answer
+            self.rules = {repr(wishes): rules_for(wishes, self.folder)}
+        rules = self.rules[repr(wishes)]
         known = (
             self.known if backbone.digest == self.loaded_digest else None
         )  # it may have been trained since
@@ -78,5 +82,5 @@ def load_model(folder: str | Path) -> Model:
     """Load a stage's model, on the CPU and in eval mode. Nothing is downloaded, and none of it is code."""
     model = load_as(Model, folder)
     model.folder, model.loaded_digest = Path(folder).expanduser().absolute(), model.backbone_digest()
-    model.known = Known.load(model.folder)
+    model.known, model.rules = Known.load(model.folder), {}
     return model

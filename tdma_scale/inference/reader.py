@@ -1,7 +1,7 @@
 """Running a frozen network over a dataset, shared out among the ranks."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from tdma_scale.distributed.processes import Processes
 from tdma_scale.errors import Diverged, UserError
 from tdma_scale.files import cache_folder
 from tdma_scale.inference.cache import Cache
+from tdma_scale.inference.deciding import Rules
 from tdma_scale.inference.encoding import Numbers, SplitEncoder
 from tdma_scale.inference.frozen import FrozenBackbone
 from tdma_scale.inference.guard import guard_samples, safe_precision
@@ -88,22 +89,22 @@ class Reader:
         model: Classifier,
         split: str | None,
         final: bool = False,
-        offsets: Sequence[float] | None = None,
+        rules: Rules | None = None,
     ) -> tuple[Predictions, float]:
-        """The model's answer to each image of a split, and the seconds it took. `offsets` go on the logits.
+        """The model's answer to each image of a split, and the seconds it took.
 
         The model's config gets the precision used, for `predict` to use again.
         """
         start = time.perf_counter()
         labels = self._labels_as_the_model_numbers_them(model, split) if split else np.zeros(0, np.int32)
         weight, bias = (part.detach().cpu().numpy() for part in (model.head.weight, model.head.bias))
-        bias = bias if offsets is None else bias + np.array(offsets)
+        bias, sought = (bias, None) if rules is None else (bias + np.array(rules.offsets), rules.sought)
         kept = min(CANDIDATES, len(bias))
         found = torch.zeros(len(labels), 2 * kept + 1)
         for rows, features in self._scored(model, split, np.arange(len(labels)), final):
             for first in range(0, len(rows), HEAD_ROWS):
                 part = slice(first, first + HEAD_ROWS)
-                own = Predictions.of(labels[rows[part]], probabilities(features[part], weight, bias))
+                own = Predictions.of(labels[rows[part]], probabilities(features[part], weight, bias), sought)
                 columns = np.c_[own.candidates, own.chances, np.ones(len(own.labels))]
                 found[rows[part]] += torch.from_numpy(columns).float()
         candidates, chances, times_seen = (self._summed(found) if split else found).split(kept, 1)

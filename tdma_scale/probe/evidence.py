@@ -6,6 +6,7 @@ images let a weight follow how much those images already tell.
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from tdma_scale.probe.gaussian import Spread
 
 DISCRIMINANT = torch.tensor([1.0, 0, 0, 0])  # the weights of `from_images` that are plain LDA
 MAP_RIDGE = 0.3
+PAIRINGS, BY_CHANCE = 500, 0.01
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,17 @@ def from_mapped_text(
     solved = spread.solve(guesses, shrinkage)
     constants = [-rarity * _dots(solved, guesses) / 2, rarity * _dots(solved, means)]
     return Evidence(spread.centre, solved, torch.stack([rarity, 0 * rarity]), torch.stack(constants))
+
+
+def names_fit(means: Tensor, text: Tensor) -> bool:
+    """Whether the classes suit their own texts better than they suit nearly any other pairing.
+
+    The loss cannot tell: with few classes, some weighting of any directions at all will lower it.
+    """
+    products, random = ((means - means.mean(0)) @ text.T).numpy(), np.random.default_rng(0)
+    rows = np.arange(len(means))
+    others = [products[rows, random.permutation(rows)].sum() for _ in range(PAIRINGS)]
+    return bool(np.mean(np.greater(others, products[rows, rows].sum())) <= BY_CHANCE)
 
 
 def centred_text(embeddings: Tensor) -> Tensor:

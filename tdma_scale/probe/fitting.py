@@ -1,7 +1,7 @@
 """The probe: a linear head whose shrinkage, evidence and temperature are all chosen by cross-validation."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import numpy as np
@@ -15,6 +15,7 @@ from tdma_scale.probe.evidence import (
     from_images,
     from_joint_text,
     from_mapped_text,
+    names_fit,
 )
 from tdma_scale.probe.folds import FOLDS, Numbers, deal_folds
 from tdma_scale.probe.gaussian import Spread, class_means
@@ -24,10 +25,11 @@ from tdma_scale.results.predictions import Predictions
 
 SHRINKAGES = (0.1, 0.03, 0.01, 0.003, 0.001, 0.0003)
 UNTRIED_SHRINKAGE = 0.01  # where no image can be held out
+MODEST_LOGIT = 2.0
 LEAST_GAIN = 0.02  # of the loss, for which more evidence is taken in
 FEWEST_TO_MAP = 30  # classes; with fewer, a map from their texts was seen to cost accuracy
+MOST_TO_PAIR = 2000
 NEVER = -1e4  # the logit of a class of which nothing is known
-LEAST_CHANCE = 1e-30  # of any other, so that float32 keeps them apart
 ROWS = 4096  # answered at a time
 TEXT = "the class names"
 ALL = -1  # the fold that holds nothing out
@@ -75,28 +77,29 @@ class _Search:
         self._shrinkages = dict.fromkeys(examples.parts, UNTRIED_SHRINKAGE)
 
     def run(self) -> Probe:
-        weights, compared = self._choose() if self._trials else ({self._first: DISCRIMINANT}, [])
+        weights, compared = self._choose() if self._trials else (self._untried(), [])
         labels, parts = self._examples.labels, []
         for fold in range(FOLDS):
-            weight, bias = self._head(weights, fold if len(self._taught(fold)) else ALL)
-            if not len(self._taught(fold)):  # all images are of one group
-                weight, bias = 0 * weight, 0 * bias
+            taught = self._taught(fold)
+            weight, bias = self._head(weights, fold if len(taught) else ALL)
             for rows in torch.from_numpy(np.flatnonzero(self._folds == fold)).split(ROWS):
-                chances = (self._examples.features[rows] @ weight.T + bias).double().softmax(1)
-                chances = chances.where(bias == NEVER, chances.clamp_min(LEAST_CHANCE))
-                parts.append(Predictions.of(labels[rows.numpy()].astype(np.int32), chances.numpy()))
+                own, logits = labels[rows.numpy()], self._examples.features[rows] @ weight.T + bias
+                found = Predictions.of(own.astype(np.int32), logits.double().softmax(1).numpy())
+                parts.append(replace(found, fair=np.isin(own, labels[taught])))
         answers = Predictions.joined(parts).rows(self._folds.argsort(kind="stable").argsort())
         return Probe(*self._head(weights, ALL), answers, compared)
+
+    def _untried(self) -> dict[str, Tensor]:
+        """Plain discriminant analysis. Nothing shows how sure it may be, so it is kept modest."""
+        nearness = self._evidence(self._first, ALL, self._trusted).constants[0].abs().mean()
+        return {self._first: DISCRIMINANT * (MODEST_LOGIT / nearness).clamp_max(1)}
 
     def _choose(self) -> tuple[dict[str, Tensor], list[dict[str, object]]]:
         """Take the best part, and then whatever lowers the loss most, for as long as something does."""
         examples, parts = self._examples, self._examples.parts
         for part in parts:
             self._shrinkages[part] = min(SHRINKAGES, key=lambda one: self._loss_with(part, one))
-        has_text = examples.text is not None and (
-            examples.joint or len(np.unique(examples.labels)) >= FEWEST_TO_MAP
-        )
-        sources = [*parts, *[TEXT] * has_text]
+        sources = [*parts, *[TEXT] * self._may_use_text()]
         terms = {source: self._terms(source, self._trials) for source in sources}
         questions = questions_of(self._trials, examples.labels, examples.classes)
 
@@ -125,7 +128,18 @@ class _Search:
             | ({"shrinkage": self._shrinkages[source]} if source in parts else {})
             for source, (step, value) in sorted(losses.items(), key=lambda item: item[1])
         ]
+        if examples.text is not None and TEXT not in sources:
+            compared.append({"evidence": TEXT, "chosen": False, "added_to": 0, "loss": None})
         return {source: sharpness * own for source, own in split.items()}, compared
+
+    def _may_use_text(self) -> bool:
+        examples, features = self._examples, self._scaled(self._first)[0]
+        means, counts = class_means(features, examples.labels, self._trusted, examples.classes)
+        seen = counts.nonzero()[:, 0]
+        if examples.text is None or not examples.joint:
+            return examples.text is not None and len(seen) >= FEWEST_TO_MAP
+        seen = seen[:: 1 + len(seen) // MOST_TO_PAIR]
+        return names_fit(means[seen], centred_text(examples.text)[seen])
 
     def _loss_with(self, part: str, shrinkage: float) -> float:
         self._shrinkages[part] = shrinkage

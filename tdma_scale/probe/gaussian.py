@@ -30,7 +30,7 @@ class Spread:
 
     @classmethod
     def of(cls, features: Tensor, labels: Numbers, rows: Numbers, rank: int | None = None) -> "Spread":
-        rows = even_sample(rows, labels, MOST_ROWS, np.random.default_rng(0))
+        rows = even_sample(rows, labels, max(MOST_ROWS, 2 * int(labels.max() + 1)), np.random.default_rng(0))
         means, counts = class_means(features, labels, rows, int(labels.max()) + 1)
         own, present = labels[rows], means[counts > 0]
         weights = counts[own].rsqrt()  # between counting images alike and counting classes alike

@@ -1,6 +1,6 @@
 """What a run's held-out answers suggest doing next. Every list is short, however many classes there are."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,14 @@ from tdma_scale.results.predictions import Predictions
 from tdma_scale.results.suspicion import suspects
 
 LISTED, PICTURES = 10, 5
-RIGHT, FOUND = (90, 95, 98, 99), (80, 90, 95)  # percentages
+RIGHT, FOUND = (90, 95, 98), (80, 90, 95)  # percentages
 MORE_IMAGES = 20
 LEARNING_RATE = 1 / 3  # errors fall about as images to the minus this: a rule of thumb, used only to rank
 
 
 @dataclass(frozen=True)
 class Advice:
+    unscored: int  # classes that have no figure
     split: str  # whose images the answers are to
     cross_validated: bool
     classes: list[dict[str, Any]]  # all that have images there, the worst first
@@ -35,7 +36,9 @@ class Advice:
 def advise(run: RunData) -> Advice | None:
     """From cross-validation if there was any, since that has a figure for the rarest class too."""
     last = run.stages[-1]
-    answers, crossed = last.cross_validated or last.predictions, last.cross_validated is not None
+    crossed = last.cross_validated is not None and len(last.cross_validated.fair_rows()) > 0
+    every = last.cross_validated if crossed and last.cross_validated else last.predictions
+    answers, samples = every.fair_only(), every.fair_rows()
     if not len(answers.labels):
         return None
     ids, wrong = [name.id for name in run.classes], surest_mistakes(answers)
@@ -44,28 +47,29 @@ def advise(run: RunData) -> Advice | None:
         (row for row in rows if row["support"]), key=lambda row: (row["recall"], -row["support"])
     )
     worst = [
-        (row, wrong[answers.labels[wrong] == row["number"]][:PICTURES].tolist())
+        (row, samples[wrong[answers.labels[wrong] == row["number"]][:PICTURES]].tolist())
         for row in classes[:LISTED]
         if row["recall"] < 100
     ]
-    doubts = suspects(answers) if crossed else []
-    listed = [(row, int(answers.labels[row]), *rest) for row, *rest in doubts[:LISTED]]
+    doubts = suspects(every) if crossed else []
+    listed = [(row, int(every.labels[row]), *rest) for row, *rest in doubts[:LISTED]]
+    sought = [row["number"] for row in classes if row["recall"] < 100 and not row["too_few"]][:PICTURES]
     has_chances = answers.chances is not None and run.log_prior is not None
     return Advice(
+        len(rows) - len(classes),
         "train" if crossed else str(run.split),
         crossed,
         classes,
         worst,
-        worst_confusions(answers, len(ids), LISTED),
+        [
+            replace(one, samples=samples[one.samples].tolist())
+            for one in worst_confusions(answers, len(ids), LISTED)
+        ],
         listed if crossed else None,  # type: ignore[arg-type]
         len(doubts),
-        _wanting(classes, run.train_counts),
+        _wanting(rows, run.train_counts),
         _priors(run, last.predictions if run.split else answers) if has_chances else {},
-        *(
-            _operating_points(run, answers, [row["number"] for row, _ in worst[:PICTURES]])
-            if has_chances
-            else ([], [])
-        ),
+        *(_operating_points(run, answers, sought) if has_chances else ([], [])),
     )
 
 
@@ -81,23 +85,33 @@ def _wanting(classes: list[dict[str, Any]], counts: list[int]) -> list[dict[str,
 
 def _priors(run: RunData, answers: Predictions) -> dict[str, metrics.Scores]:
     assert run.log_prior is not None
-    ids, counts = [name.id for name in run.classes], run.train_counts
-    offsets = {
-        one: prior_offsets(class_shares(one, ids, counts), run.log_prior) for one in ("balanced", "training")
+    offsets = {prior: prior_offsets(shares, run.log_prior) for prior, shares in _shares(run).items()}
+    return {
+        prior: metrics.scores(answers.shifted(own), run.train_counts, 0) for prior, own in offsets.items()
     }
-    return {prior: metrics.scores(answers.shifted(own), counts, 0) for prior, own in offsets.items()}
+
+
+def _shares(run: RunData) -> dict[str, np.ndarray]:
+    ids = [name.id for name in run.classes]
+    return {prior: class_shares(prior, ids, run.train_counts) for prior in ("balanced", "training")}
 
 
 def _operating_points(
     run: RunData, answers: Predictions, sought: list[int]
 ) -> tuple[list[dict[str, float]], list[dict[str, float]]]:
     assert run.log_prior is not None
+    answering: list[dict[str, Any]] = []
+    for prior, shares in _shares(run).items():
+        own, weights = (
+            answers.shifted(prior_offsets(shares, run.log_prior)),
+            operating.image_weights(answers, shares),
+        )
+        answering += [
+            {"prior": prior, "asked": percent} | operating.cost_of_passing_on(own, weights, least)
+            for percent in RIGHT
+            if (least := operating.threshold_to_be_right(own, weights, percent)) is not None
+        ]
     weights = operating.image_weights(answers, np.exp(run.log_prior))
-    answering = [
-        {"asked": percent, "threshold": least} | operating.cost_of_passing_on(answers, weights, least)
-        for percent in RIGHT
-        if (least := operating.threshold_to_be_right(answers, weights, percent)) is not None
-    ]
     finding = [
         {"number": one, "asked": percent} | operating.cost_of_finding(answers, weights, one, least)
         for one in sought

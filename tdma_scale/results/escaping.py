@@ -20,7 +20,8 @@ def printable(text: str) -> str:
 
 
 def spreadsheet_text(text: str) -> str:
-    text = printable(text)
+    """Unusual spaces and joiners stay as they are, so that a path in it still names its file."""
+    text = re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda found: printable(found[0]), text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 

@@ -24,16 +24,24 @@ class Predictions:
     # The likeliest classes, the true one always among them, and their probabilities. 0.1.0 kept none.
     candidates: NDArray[np.int32] | None = None
     chances: NDArray[np.float32] | None = None
+    # In cross-validation: false where the head had seen no image of the class, as for a class's only image.
+    fair: NDArray[np.bool_] | None = None
 
     @classmethod
-    def of(cls, labels: NDArray[np.int32], chances: NDArray[np.float64]) -> "Predictions":
-        """From the probability of every class."""
+    def of(
+        cls, labels: NDArray[np.int32], chances: NDArray[np.float64], also: int | None = None
+    ) -> "Predictions":
+        """From the probability of every class. That of `also` is always kept."""
         kept = min(CANDIDATES, chances.shape[1])
         candidates = np.sort(np.argpartition(-chances, kept - 1, 1)[:, :kept], 1)
         order = np.argsort(-np.take_along_axis(chances, candidates, 1), 1, kind="stable")
         candidates = np.take_along_axis(candidates, order, 1)
-        missed = (candidates != labels[:, None]).all(1)
-        candidates[missed, -1] = labels[missed]
+        for place, wanted in ((-1, labels), (-2, labels if also is None else np.full_like(labels, also))):
+            missed = (candidates != wanted[:, None]).all(1)
+            if missed.any():  # it takes a place that does not hold the true class
+                candidates[missed, np.where(candidates[missed, place] == labels[missed], -1, place)] = wanted[
+                    missed
+                ]
         return cls.among(labels, candidates, np.take_along_axis(chances, candidates, 1))
 
     @classmethod
@@ -47,6 +55,12 @@ class Predictions:
     @classmethod
     def joined(cls, parts: Iterable["Predictions"]) -> "Predictions":
         return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+
+    def fair_rows(self) -> NDArray[np.int64]:
+        return np.arange(len(self.labels)) if self.fair is None else np.flatnonzero(self.fair)
+
+    def fair_only(self) -> "Predictions":
+        return self.rows(self.fair_rows())
 
     def rows(self, chosen: NDArray[np.int64]) -> "Predictions":
         return Predictions(*(None if column is None else column[chosen] for column in vars(self).values()))  # type: ignore[arg-type]

@@ -59,6 +59,9 @@ def print_comparison(compared: Sequence[dict[str, Any]]) -> None:
     table = _table("cross-validation tried", "on top of", "loss", "")
     for row in compared:
         verdict = "chosen" if row["chosen"] else "left out"
+        if row["loss"] is None:
+            table.add_row(row["evidence"], "", "", "not seen to fit the pictures")
+            continue
         table.add_row(printable(row["evidence"]), f"{row['added_to']} chosen", f"{row['loss']:.3f}", verdict)
     if len(compared) > 1:
         remarks.print(table)

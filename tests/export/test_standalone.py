@@ -37,15 +37,15 @@ def without_torch(folder, *words):
 
 
 @pytest.mark.parametrize("fit", ["crop", "squash", "pad"])
+@pytest.mark.filterwarnings("ignore::UserWarning")  # Pillow's, on broken EXIF
 @pytest.mark.parametrize("window", [None, (700, 4000)])
 def test_it_prepares_the_very_pixels_that_predict_does(fit, window):
     settings = Preprocessing(33, interpolation="bicubic", fit=fit, window=window)
     deep = Image.fromarray(np.random.default_rng(0).integers(0, 5000, (41, 29)).astype(np.uint16))
     files = ordinary_files((61, 47)) | ordinary_files((301, 709)) | {"deep": encoded(deep)}
     for name, data in files.items():
-        if "broken" not in name:
-            theirs = standalone.prepare(io.BytesIO(data), asdict(settings))
-            assert np.array_equal(theirs, normalized(model_pixels(data, settings), settings)), name
+        theirs = standalone.prepare(io.BytesIO(data), asdict(settings))
+        assert np.array_equal(theirs, normalized(model_pixels(data, settings), settings)), name
 
 
 @pytest.mark.parametrize(
@@ -65,13 +65,17 @@ def test_it_gives_predicts_rows_with_prior_novelty_and_operating_point(plan, ask
     with torch.no_grad():
         model.head.weight /= model.head(features).std(0)[:, None]
         model.head.bias -= model.head(features).mean(0)
-    rules = Rules([0.3, 0, -0.2], [(2, 0.35)], 0.55, 0.5, decides=True)
+    rules = Rules([0.3, 0, -0.2], *((2, 0.2) if flip else (None, 0.55)), 0.5, decides=True)
     export_model(model, tmp_path / "out", "onnx", asked, files=files[:9], known=known, rules=rules)
     assert "of 9 real images" in capsys.readouterr().err
     ours = list(Predictor.of_model(model, network, known, rules).predict(paths, 1, {}))
+    for litter in ("notes.pdf", ".thumbs/0.png"):
+        write(tmp_path / "photos" / litter, b"no image")
     theirs = without_torch(tmp_path / "out", tmp_path / "photos")
     assert [(row["label"], row["answer"]) for row in theirs] == [(row.labels[0], row.answer) for row in ours]
-    assert {"unknown", "unsure", "c"} < {row.answer for row in ours}
+    assert {"unknown", "c" if flip else "unsure"} <= {
+        row.answer for row in ours if row.answer != row.labels[0]
+    }
     assert [row["score"] for row in theirs] == pytest.approx([row.scores[0] for row in ours], abs=1e-3)
     assert [row["novelty"] for row in theirs] == pytest.approx([row.novelty for row in ours], abs=3e-3)
     session = standalone.Model(tmp_path / "out/model.onnx").session

@@ -14,9 +14,10 @@ from tdma_scale import fit, load_model
 from tdma_scale.errors import UserError
 from tdma_scale.inference.deciding import class_shares
 from tests.inference.models import call
+from tests.training import TINY_BERT
 
 COUNTS = {"zero": 140, "=one": 70, "unknown": 40, "a,b": 21}
-PLANTED = "train/unknown/planted.png"
+PLANTED = "train/unknown/planted 10.00\u202fAM.png"
 NET = {"backbone": "convnet", "pretrained": False, "options": {"widths": [31, 97], "pools": 1}}
 SETTINGS = {"model": NET, "data.image_size": 8, "report": False}
 
@@ -85,7 +86,7 @@ def test_classes_that_a_prior_leaves_out_share_the_rest():
 
 
 def test_answers_follow_the_operating_point_and_evaluate_gives_its_cost(ask):
-    rows, costs = (ask(command, "--json", "--right", 100) for command in ("predict", "evaluate"))
+    rows, costs = (ask(command, "--json", "--right", 99) for command in ("predict", "evaluate"))
     answered = [row for row in rows if row["answer"] != "unsure"]
     assert 0 < len(answered) == costs["answering"]["answered"] < 100
     assert min(row["scores"][0] for row in answered) > max(
@@ -131,6 +132,7 @@ def test_evaluate_prints_what_the_run_stored_and_tables_of_it(ask, place):
         (("--find", "zero"), "crack=95"),
         (("--find", "zero=0.95"), "percentage from 1"),
         (("--find", "a,b=99"), "at most 95%"),
+        (("--find", "zero=90", "--right", "98"), "one operating point"),
         (("--right", "0.98"), "percentage from 1"),
         (("--unknown-above", "95"), "between 0 and 1"),
     ],
@@ -144,7 +146,9 @@ def test_the_audits_table_goes_back_into_shard(ask, tmp_path, capsys):
     rows = ask("audit", "--csv")
     assert list(rows[0].values())[:3] == [PLANTED, "unknown", "zero"]
     assert [row["path"] for row in ask("audit", "--json")] == [row["path"] for row in rows]
-    one = next(Path("photos/train/=one").iterdir()).relative_to("photos")
+    one, other = (
+        next(Path("photos/train", name).iterdir()).relative_to("photos") for name in ("=one", "zero")
+    )
     table, words = (
         tmp_path / "mended.csv",
         ["shard", "photos", tmp_path / "data", "--relabel", tmp_path / "mended.csv"],
@@ -158,11 +162,12 @@ def test_the_audits_table_goes_back_into_shard(ask, tmp_path, capsys):
         with pytest.raises(UserError, match=cause):
             call(*words)
     table.write_text(f"\ufeffpath;label;suggested;score\r\n{PLANTED};seven;zero;0,99\r\n{one};;zero;0,6\r\n")
-    call(*words, "--add-class", "seven", "--add-class", "nine")
-    assert "changed 1 label, and left out 1 image" in "".join(capsys.readouterr())
+    (older := tmp_path / "older.csv").write_text(f"path,label\n{PLANTED},zero\n{other},'=one\n")
+    call(*words[:3], "--relabel", older, *words[3:], "--add-class", "seven", "--add-class", "nine")
+    assert "changed 2 labels, and left out 1 image" in "".join(capsys.readouterr())
     manifest = json.loads((tmp_path / "data/manifest.json").read_text())
     assert [name["id"] for name in manifest["classes"]][-2:] == ["seven", "nine"]
-    assert manifest["splits"]["train"]["class_counts"] == [69, 21, 40, 140, 1, 0]
+    assert manifest["splits"]["train"]["class_counts"] == [70, 21, 40, 139, 1, 0]
 
 
 def test_a_model_of_version_1_has_no_novelty_and_says_what_it_cannot_do(tmp_path, capsys):
@@ -191,13 +196,14 @@ def test_a_probe_takes_a_bank_and_refuses_the_keys_of_steps(place, tmp_path):
 
 
 def test_of_joined_backbones_only_those_that_help_are_kept(place, tmp_path):
-    blind = {"backbone": "convnet", "image_size": 1, "options": {"widths": [1], "pools": 0}}
+    blind = {"backbone": "convnet", "image_size": 1, "options": {"widths": [1, 128], "pools": 0}}
     members = [blind, {"backbone": "convnet", "options": NET["options"], "depths": [0.5]}]
     model = {"pretrained": False, "options": {"members": members}}
-    places = {"data.root": str(place / "data"), "output": str(tmp_path)}
+    places = {"data.root": str(place / "data"), "output": str(tmp_path), "text.encoder": TINY_BERT}
     scores = fit("finetune_best", SETTINGS | places | {"model": model})["stages"]["head"]
     kept = load_model(tmp_path / "head")
     assert [member.architecture["image_size"] for member in kept.backbone.members] == [8]
+    call("audit", tmp_path / "head", place / "data")  # the text went with the member that is gone
     rows = kept.predict(place / "photos/test")
     assert sum(row["labels"] == [Path(row["path"]).parent.name] for row in rows) == scores["all"] > 80
     assert 0.35 < np.median([row["novelty"] for row in rows]) < 0.8

@@ -135,12 +135,14 @@ def test_the_smallest_datasets_give_a_head_that_knows_its_own_images(counts, gro
     assert (features @ probe.weight.T + probe.bias).argmax(1).tolist() == labels.tolist()
     assert np.isfinite(probe.answers.confidence).all()
     assert probe.answers.labels.tolist() == labels.tolist()
+    assert probe.answers.fair.tolist() == [grouped == "each" and counts[label] > 1 for label in labels]
 
 
 @pytest.mark.parametrize("noise", [0.01, 1.2])
 def test_planted_labels_come_first_and_a_lone_image_is_no_suspect(noise):
     world = World(len(TAIL), noise=noise)
-    examples = world.examples(TAIL)
+    world.text[-3:] = world.text[-3:].roll(1, 0)  # so that the names of the lone images speak against them
+    examples = world.examples(TAIL, world.text)
     planted = world.random.choice(sum(TAIL[:4]), 12, replace=False)
     examples.labels[planted] = (examples.labels[planted] + world.random.integers(1, 5, 12)) % 8
     rows = [row for row, _, _ in suspects(audited_answers(examples))]

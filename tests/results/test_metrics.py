@@ -36,7 +36,7 @@ def test_scores_agree_with_scikit_learn(seed):
     )
     matrix = reference.confusion_matrix(*pair, labels=every)
     assert metrics.confusion_matrix(found, 7).tolist() == matrix.tolist()
-    wanted = reference.precision_recall_fscore_support(*pair, labels=every, zero_division=0)
+    wanted = reference.precision_recall_fscore_support(*pair, labels=every, average=None, zero_division=0)
     for number, row in enumerate(metrics.class_scores(found, "abcdefg")):
         precision, recall, _, support = (column[number] for column in wanted)
         assert [row["precision"], row["recall"]] == pytest.approx([100 * precision, 100 * recall], abs=1e-3)
@@ -71,6 +71,9 @@ def test_another_prior_is_bayes_rule_and_the_true_class_is_always_kept():
         found.chance_of(found.labels), chances[np.arange(307), found.labels], rtol=1e-6
     )
     assert found.chances.shape == (307, 10)
+    found = Predictions.of(found.labels, chances, also=77)
+    np.testing.assert_allclose(found.chance_of(77), chances[:, 77], rtol=1e-6)
+    assert found.chance_of(found.labels).all()
 
 
 def test_operating_points_hold_on_new_images():

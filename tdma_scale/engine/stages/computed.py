@@ -20,7 +20,10 @@ from tdma_scale.model.backbones.from_joined import Joined
 from tdma_scale.model.classifier import Classifier
 from tdma_scale.model.heads import set_head
 from tdma_scale.model.stored import Plan
+from tdma_scale.probe.fitting import NEVER
 from tdma_scale.recipe.methods import StageMethods
+from tdma_scale.shards.sources.samples import some
+from tdma_scale.terminal import remarks
 
 IMAGES_AT_A_TIME = 1 << 16
 
@@ -65,9 +68,12 @@ def probe_head(
     probe = reader.processes.on_main(lambda: methods.kind.compute(examples, seed))
     set_head(model.head, probe.weight, probe.bias)
     state = start.state | {"log_prior": torch.zeros(examples.classes)}
-    if text is not None and examples.joint:
-        state["text"] = text  # for `audit`
     model, first = _without_unused_members(model)
+    if text is not None and examples.joint and not first.start:
+        state["text"] = text  # for `audit`
+    lost = [name.id for name, bias in zip(model.config.classes, probe.bias, strict=True) if bias == NEVER]
+    if lost and reader.processes.is_main:
+        remarks.print(f"With no image and no useful name, these classes are never answered: {some(lost)}.")
     return Outcome(model, state, probe=probe, features=examples.features[:, first])
 
 

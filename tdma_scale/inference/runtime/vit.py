@@ -46,7 +46,7 @@ def _member_input(graph: Graph, member: Member, size: int) -> str:
     image, side = INPUT, member.architecture["image_size"]
     if side != size:
         image = graph("Resize", image, "", "", [1, 3, side, side], mode="linear", antialias=1)
-    scale, shift = (np.reshape(values, (3, 1, 1)) for values in (member.scale, member.shift))
+    scale, shift = (np.array(values, np.float32)[:, None, None] for values in (member.scale, member.shift))
     image = graph("Add", graph("Mul", image, scale), shift)
     for axis in VIEWS[member.view]:
         image = graph("Slice", image, [-1], [-side - 1], [axis], [-1])
