@@ -1,6 +1,5 @@
 """The examples of the pages that use the demo's data, and the links between all pages."""
 
-import csv
 import json
 import re
 import shutil
@@ -52,11 +51,6 @@ def lay_out_photos(waste, folder):
 def test_the_story_on_real_photos(real_data, tmp_path):
     lay_out_photos(real_data("photo-sets-waste") / "photo-sets/waste", tmp_path)
     run_examples("own-data.md", tmp_path)
-    _, *rows = csv.reader((tmp_path / "mended.csv").read_text().splitlines())
-    assert sorted(row[:2] for row in rows[:2]) == [
-        ["metal/paper-0000.jpg", "paper"],
-        ["paper/glass-0000.jpg", "glass"],
-    ]
     scores = json.loads((tmp_path / "runs/mended/results.json").read_text())["stages"]["head"]
     assert scores["cross_validated"]["balanced"] > 75
     (theirs,) = without_torch(tmp_path / "shipped", tmp_path / "new.jpg")

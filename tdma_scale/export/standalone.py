@@ -68,7 +68,7 @@ class Model:
         """`label` is the likeliest class, and `answer` is what the exported operating point makes of it."""
         (logits,), *more = self.session.run(None, {"images": prepare(file, self.settings)})
         scores, rules = np.exp(logits - logits.max()), self.rules
-        scores, novelty = scores / scores.sum(), float(more[0][0]) if more else None
+        scores, novelty = scores / scores.sum(), round(float(more[0][0]), 3) if more else None
         label = self.ids[scores.argmax()]
         if novelty is not None and novelty > rules["most_novelty"]:
             answer = rules["unknown"]
@@ -76,7 +76,7 @@ class Model:
             answer = self.ids[rules["sought"]] if scores[rules["sought"]] >= rules["threshold"] else label
         else:
             answer = label if scores.max() >= rules["threshold"] else rules["unsure"]
-        return {"label": label, "score": float(scores.max()), "novelty": novelty, "answer": answer}
+        return {"label": label, "score": round(float(scores.max()), 6), "novelty": novelty, "answer": answer}
 
 
 def _files(given: Path) -> list[Path]:

@@ -19,7 +19,7 @@ from tests.images import picture, write
 from tests.inference.models import small_model
 from tests.model.test_backbones import CLASSES, PHOTO, TINY_CLIP, classifier, prepared
 
-TINY_SIGLIP = "open_clip:ViT-B-16-SigLIP2", {"timm_model_kwargs": {"depth": 1}}
+TINY_SIGLIP = "open_clip:ViT-B-16-SigLIP2", {}
 
 
 @pytest.mark.parametrize(

@@ -206,4 +206,4 @@ def test_of_joined_backbones_only_those_that_help_are_kept(place, tmp_path):
     call("audit", tmp_path / "head", place / "data")  # the text went with the member that is gone
     rows = kept.predict(place / "photos/test")
     assert sum(row["labels"] == [Path(row["path"]).parent.name] for row in rows) == scores["all"] > 80
-    assert 0.35 < np.median([row["novelty"] for row in rows]) < 0.8
+    assert 0.35 < np.median([row["novelty"] for row in rows]) < 0.9  # `test` is by other writers

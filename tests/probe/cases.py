@@ -14,16 +14,18 @@ class World:
         self.means = self.random.normal(size=(classes, WIDTH))
         self.text = torch.tensor(self.means + self.random.normal(0, 0.5, self.means.shape)).float()
 
-    def draw(self, counts):
+    def draw(self, counts, random=None):
         labels = np.repeat(np.arange(len(counts)), counts)
-        features = 3 + self.means[labels] + self.random.normal(0, self.noise, (len(labels), WIDTH))
+        features = (
+            3 + self.means[labels] + (random or self.random).normal(0, self.noise, (len(labels), WIDTH))
+        )
         return torch.tensor(features).float(), labels
 
     def examples(self, counts, text=None, joint=True):
         return examples_of(*self.draw(counts), len(counts), text=text, joint=joint)
 
     def recalls(self, probe):
-        features, labels = self.draw([200] * len(self.means))
+        features, labels = self.draw([200] * len(self.means), np.random.default_rng(7))
         right = (features @ probe.weight.T + probe.bias).argmax(1).numpy() == labels
         return 100 * right.reshape(-1, 200).mean(1)
 

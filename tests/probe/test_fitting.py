@@ -81,7 +81,7 @@ def test_text_helps_a_class_of_one_image_and_meaningless_text_costs_nothing(seed
         for text in (None, world.text, World(len(TAIL), 99).text)
     )
     assert told[-3:].mean() > plain[-3:].mean() + 20
-    assert misled.mean() > plain.mean() - 1.5
+    assert misled.mean() == plain.mean()
 
 
 def test_a_class_without_images_is_answered_only_from_its_text():
