@@ -8,7 +8,7 @@ import numpy as np
 
 from tdma_scale.errors import DatasetError
 from tdma_scale.shards.near_copies import FINGERPRINT, clusters, with_groups
-from tdma_scale.shards.sources.samples import Sample, some
+from tdma_scale.shards.sources.samples import Sample, counted, some
 from tdma_scale.shards.write.selection import ranking
 from tdma_scale.shards.write.surveying import Surveyed
 
@@ -88,7 +88,7 @@ def holdout_remarks(
 ) -> Iterator[str]:
     if sizes := [size for size in Counter(groups.values()).values() if size > 1]:
         yield (
-            f"Kept on one side of the holdout: {len(sizes):,} sets of near-copies or of one group, "
+            f"Kept on one side of the holdout: {counted(len(sizes), 'set')} of near-copies or of one group, "
             f"with {sum(sizes):,} images in all and {max(sizes):,} in the largest."
         )
     if unscored := sorted({sample.label for sample in train} - {sample.label for sample in val}):
