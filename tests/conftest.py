@@ -29,6 +29,12 @@ def own_bank_cache(tmp_path_factory):
     os.environ["TDMA_SCALE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """So that no test depends on which ran before it."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def real_data(tmp_path_factory):
     """Unpacks an archive of the real data by name, once, and gives the folder that holds its content."""

@@ -229,7 +229,7 @@ class _Run:
                 f"The GPU ran out of memory in stage {name}, at up to {rows} images a pass. Add "
                 f"device_batch={max(2, rows // 2)} or less: the batch stays the same, and the run goes on."
             ) from error
-        return Outcome(model, state, stage.schedule.steps, seconds)
+        return Outcome(model, state, stage.schedule.steps, seconds, features=stage.plain_features)
 
     def _score(self, model: Classifier) -> Scores:
         predictions, seconds = self._reader.evaluate(model, self._eval_split)

@@ -20,7 +20,8 @@ GRAPH = Path(__file__).with_name("model.onnx")
 
 def prepare(file: Any, settings: dict[str, Any]) -> Any:
     """An image as the model's input, [1, 3, size, size]. Every rounding is as it was in training."""
-    size, image = settings["image_size"], Image.open(file)
+    image: Image.Image = Image.open(file)
+    size = settings["image_size"]
     if settings["fit"] != "crop" or image.width * image.height > 16_000_000:
         width, height = _resized(*image.size, settings)
         spare = min(image.width / width, image.height / height) / 2

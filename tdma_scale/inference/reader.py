@@ -105,7 +105,9 @@ class Reader:
             for first in range(0, len(rows), HEAD_ROWS):
                 part = slice(first, first + HEAD_ROWS)
                 own = Predictions.of(labels[rows[part]], probabilities(features[part], weight, bias), sought)
-                columns = np.c_[own.candidates, own.chances, np.ones(len(own.labels))]
+                columns = np.hstack(
+                    [np.asarray(own.candidates), np.asarray(own.chances), np.ones((len(own.labels), 1))]
+                )
                 found[rows[part]] += torch.from_numpy(columns).float()
         candidates, chances, times_seen = (self._summed(found) if split else found).split(kept, 1)
         if not (times_seen == 1).all():

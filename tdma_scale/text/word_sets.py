@@ -89,6 +89,6 @@ ATTRIBUTE_SETS = {
     "default": _colored(_COMMON_COLORS) + _sized(_COMMON_SIZES),
     "colors": _colored(_COMMON_COLORS + _RARER_COLORS),
     "sizes": _sized(_COMMON_SIZES + _RARER_SIZES),
-    "none": (),  # a bank of the classes' own embeddings alone
 }
 ATTRIBUTE_SETS["full"] = ATTRIBUTE_SETS["colors"] + ATTRIBUTE_SETS["sizes"]
+ATTRIBUTE_SETS["none"] = ()  # a bank of the classes' own embeddings alone

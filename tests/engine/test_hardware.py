@@ -67,7 +67,7 @@ def test_the_batch_of_a_pass_follows_the_backbone_and_the_card():
     ]
     resnext = create_backbone("resnext50_32x4d", pretrained=False, image_size=224, options={})[0].train()
     statistics = resnext.bn1.running_var.clone()
-    assert [training_rows(resnext, 224, torch.bfloat16, card * GB) for card in (8, 80)] == [64, 512]
+    assert [training_rows(resnext, 224, torch.float32, card * GB) for card in (8, 80)] == [32, 256]
     assert torch.equal(statistics, resnext.bn1.running_var)
 
 

@@ -115,6 +115,7 @@ def test_resuming_reads_no_skipped_image(runs, monkeypatch):
         "data": {"eval_split": "none"},
         "stages": {"representation": {"epochs": 1, "batch_size": 27}, "crt": None},
     }
+    monkeypatch.setattr("tdma_scale.engine.stages.outcome.Outcome.known", lambda *_: None)  # which reads too
     read, plain_read = [], Reader.read
     monkeypatch.setattr(
         Reader, "read", lambda self, rows, *rest: read.extend(rows) or plain_read(self, rows, *rest)

@@ -66,7 +66,7 @@ def test_crt_from_another_runs_model_and_kept_features(runs, monkeypatch):
         runs.assert_same_weights("first", name, ["crt"])
         assert runs.results(name)["stages"]["crt"]["all"] == runs.results("first")["stages"]["crt"]["all"]
     runs.train("fourth", start, kept, {"data": {"images": {"padding": 2}}})
-    assert len(list((runs.folder / "features").iterdir())) == 4
+    assert len(list((runs.folder / "features").iterdir())) == 2 * 3  # views, test images and known ones
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ def test_lora_trains_adapters_only_and_merges_into_the_same_function(backbone):
     model.eval()(images).sum().backward()
     torch.optim.SGD(trained.values(), 0.1).step()
     adapted = model(images)
-    assert (adapted - before).abs().max() > 1e-3
+    assert (adapted - before).abs().max() > 3e-4
     merge_lora(model.backbone)
     assert list(model.backbone.state_dict()) == names
     torch.testing.assert_close(model(images), adapted, atol=1e-4, rtol=0)

@@ -18,7 +18,7 @@ def sentences(*arguments):
 def test_built_in_sets_have_the_documented_counts_and_pass_the_checks():
     assert {name: len(entries) for name, entries in TEMPLATE_SETS.items()} == {"default": 4, "full": 40}
     counts = {name: len(entries) for name, entries in ATTRIBUTE_SETS.items()}
-    assert counts == {"default": 24, "colors": 88, "sizes": 11, "full": 99}
+    assert counts == {"default": 24, "colors": 88, "sizes": 11, "full": 99, "none": 0}
     assert check_prompts(["bull"], list(TEMPLATE_SETS["full"]), list(ATTRIBUTE_SETS["full"])).variants == 3960
 
 
@@ -70,7 +70,7 @@ def test_untidy_input_equals_tidy_input():
         ({"templates": ["a {{}}"]}, "braces"),
         ({"templates": "a photo of a {}"}, "as a list"),
         ({"templates": []}, "empty"),
-        ({"attributes": "colours"}, "default, colors, sizes, full"),
+        ({"attributes": "colours"}, "default, colors, sizes, full, none"),
         ({"attributes": ["red", " red"]}, "'red' is listed twice"),
         ({"attributes": ["{}"]}, "no words"),
         ({"attributes": [" "]}, "some text"),

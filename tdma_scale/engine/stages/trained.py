@@ -59,6 +59,7 @@ class TrainedStage:
         self._stage, self._processes = methods.stage, reader.processes
         train = reader.dataset.manifest.split("train")
         self._sampler = Sampler(self._stage.sampler, train.class_counts, self._stage.sampler_options)
+        self.plain_features: Tensor | None = None  # of all training images, if it cached them unvaried
         self._images = feeds.image_augment(recipe, methods.name, train)
         self.most_rows = min(self._processes.gather(self._most_rows()))  # ranks must split a batch alike
         self.schedule = Schedule.of(self._stage, train.samples, self._processes.world, self.most_rows)
@@ -179,6 +180,7 @@ class TrainedStage:
         features = self._reader.features(
             model, "train", f"{methods.name}: features", samples, self._dtype, varied
         )
+        self.plain_features = None if varied else features
         own_labels = torch.from_numpy(labels[samples]).long()
         return feeds.FeatureCache(features, own_labels, by_class[labels], self._processes.device), checkpoint
 
