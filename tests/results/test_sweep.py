@@ -1,4 +1,5 @@
 import csv
+import re
 import shutil
 
 import pytest
@@ -87,7 +88,8 @@ def test_on_several_ranks_a_shared_failure_is_survived_and_a_lone_one_ends_the_j
     statuses, said = on_ranks(2, runs.folder, sweep_counting_groups, runs.folder / "sweep.yaml")
     assert statuses == [1, 1], said
     assert "train-000000.tar is altered" in said
-    assert said.count("\n0 new groups") == 2 * 4  # in every cell but the first
+    # In every cell but the first. The two ranks' lines may run into each other.
+    assert len(re.findall(r"(?<!\d)0 new groups", said)) == 2 * 4
     assert runs.results("grid/good/seed0")["processes"] == 2
     assert not (runs.folder / "grid/after").exists()
 
