@@ -5,7 +5,7 @@ set: {report: false}
 columns:
   resnet18: {}
   small:
-    model: {backbone: convnet, options: {widths: [32, 64, 128, 256, 512]}}
+    model: {backbone: convnet, options: {widths: [32, 64, 128, 256, 512], pools: 4}}
     stages.representation.epochs: 45
 rows:
   baseline:
