@@ -5,8 +5,9 @@ set: {report: false}
 columns:
   resnet18: {}
   small:
-    model: {backbone: convnet, options: {widths: [32, 64, 128, 256, 512], pools: 4}}
+    model: {backbone: convnet, options: {widths: [16, 32, 64, 128, 512], pools: 4}}
     stages.representation.epochs: 45
+    text.templates: default
 rows:
   baseline:
     set: {stages.representation.augment: none}
