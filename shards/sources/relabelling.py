@@ -7,7 +7,7 @@ from pathlib import Path
 from tdma_scale.errors import DatasetError
 from tdma_scale.shards.sources.omissions import Omissions
 from tdma_scale.shards.sources.samples import Source, class_identity, counted, some
-from tdma_scale.shards.sources.tables.headings import NamedColumns
+from tdma_scale.shards.sources.tables.headings import NamedColumns, UnknownColumn
 from tdma_scale.shards.sources.tables.rows import read_rows
 
 
@@ -29,8 +29,14 @@ def relabel(found: Source, tables: Sequence[Path], class_ids: Collection[str]) -
 
 def _corrections(table: Path, origins: Collection[str], class_ids: Collection[str]) -> dict[str, str]:
     columns, omissions = NamedColumns("path", "label"), Omissions(table.parent, (), ())
+    try:
+        rows = read_rows(table, origins.__contains__, columns, True, omissions)[0]
+    except UnknownColumn:  # those options are for --list
+        raise DatasetError(
+            f"{table} needs the headings `path` and `label`, as `audit` writes them."
+        ) from None
     labels: dict[str, str] = {}
-    for row in read_rows(table, origins.__contains__, columns, True, omissions)[0]:
+    for row in rows:
         path, label = _as_meant(row.path, origins), _as_meant(row.label, class_ids)
         if label and label not in class_ids:
             raise DatasetError(

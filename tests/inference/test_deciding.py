@@ -161,6 +161,9 @@ def test_the_audits_table_goes_back_into_shard(ask, tmp_path, capsys):
         table.write_text(f"path,label\n{text}\n")
         with pytest.raises(UserError, match=cause):
             call(*words)
+    table.write_text(f"path,suggested,score\n{PLANTED},zero,0.9\n")
+    with pytest.raises(UserError, match="needs the headings `path` and `label`"):
+        call(*words)
     table.write_text(f"\ufeffpath;label;suggested;score\r\n{PLANTED};seven;zero;0,99\r\n{one};;zero;0,6\r\n")
     (older := tmp_path / "older.csv").write_text(f"path,label\n{PLANTED},zero\n{other},'=one\n")
     call(*words[:3], "--relabel", older, *words[3:], "--add-class", "seven", "--add-class", "nine")

@@ -24,6 +24,10 @@ _GROUP = re.compile(
 )
 
 
+class UnknownColumn(DatasetError):
+    """It asks for one of the options that name a column."""
+
+
 class NamedColumns(NamedTuple):
     """The columns that the user names, each by its heading or its number."""
 
@@ -76,4 +80,4 @@ def which_column(where: object, holds: str, option: str, choices: Sequence[str])
     if not choices:
         return DatasetError(f"{where} has no column of {holds}.")
     listed = ", ".join(choices[:30]) + (", …" if len(choices) > 30 else "")
-    return DatasetError(f"Which column of {where} holds the {holds}? Name one with {option}: {listed}.")
+    return UnknownColumn(f"Which column of {where} holds the {holds}? Name one with {option}: {listed}.")
