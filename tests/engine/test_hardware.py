@@ -119,7 +119,14 @@ def test_a_usual_deepspeed_config_passes():
 
 @pytest.mark.parametrize(
     ("name", "elementwise"),
-    [("sgd", True), ("lion", True), ("lamb", False), ("muon", False), ("adafactor", False)],
+    [
+        ("sgd", True),
+        ("lion", True),
+        ("lamb", False),
+        ("muon", False),
+        ("adafactor", False),
+        ("filter_muon", False),
+    ],
 )
 def test_zero_refuses_an_optimizer_that_needs_whole_layers(name, elementwise):
     methods = StageMethods(load_recipe("demo", [f"stages.crt.optimizer={name}"]), "crt")

@@ -229,8 +229,10 @@ def test_fp16_resumes_with_its_loss_scale(runs, monkeypatch):
     runs.assert_same_weights("whole", "stopped", ["representation"])
 
 
-@pytest.mark.parametrize("name", ["nadam", "rmsproptf", "adagrad", "madgrad", "lamb", "adafactor", "muon"])
-def test_timms_optimizers_resume_exactly(runs, monkeypatch, name):
+@pytest.mark.parametrize(
+    "name", ["nadam", "rmsproptf", "adagrad", "madgrad", "lamb", "adafactor", "muon", "filter_muon"]
+)
+def test_other_optimizers_resume_exactly(runs, monkeypatch, name):
     stage = {"optimizer": name, "lr": 0.003, "max_steps": 5, "augment": "none"}
     settings = {"data": {"eval_split": "none"}, "stages": {"representation": stage, "crt": None}}
     runs.train("whole", settings)

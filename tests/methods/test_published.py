@@ -9,6 +9,7 @@ from torch.nn.functional import normalize
 from tdma_scale import register
 from tdma_scale.engine.run import run
 from tdma_scale.methods.losses.balanced_contrastive import BalancedContrastive
+from tdma_scale.methods.optimizers.filter_muon import FilterMuon
 from tdma_scale.model.backbones.building import create_backbone
 from tdma_scale.model.heads import TrainedHead
 from tdma_scale.recipe.loading import load_recipe
@@ -141,3 +142,27 @@ def test_each_method_learns_with_and_without_text(runs, name, augment):
         weights = runs.weights("run", "representation")
         torch.testing.assert_close(weights["head.weight"].norm(dim=1), torch.ones(10))
         assert not weights["head.bias"].any()
+
+
+@pytest.mark.parametrize("shape", [(7, 5, 3, 3), (31, 7, 1, 1)])
+def test_filter_muon_turns_filters_along_the_polar_factor_and_is_sgd_for_the_rest(shape):
+    filters = torch.nn.Parameter(torch.randn(shape).contiguous(memory_format=torch.channels_last))
+    head, twin = (torch.nn.Parameter(torch.ones(3, 4)) for _ in range(2))
+    settings = {"lr": 0.4, "momentum": 0.9, "weight_decay": 0.01, "nesterov": True}
+    optimizers = FilterMuon([filters, head], **settings), torch.optim.SGD([twin], **settings)
+    wanted, velocity = filters.detach().flatten(1).clone(), 0
+    for _ in range(3):
+        filters.grad, head.grad = torch.randn(shape), torch.randn(3, 4)
+        twin.grad, gradient = head.grad.clone(), filters.grad.flatten(1)
+        velocity = 0.85 * velocity + gradient
+        left, values, right = torch.linalg.svd(gradient + 0.85 * velocity, full_matrices=False)
+        values = values / values.norm()
+        for _ in range(4):
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        assert 0.6 < values.min() < values.max() < 1.25
+        moved = wanted - 0.05 * wanted.norm() / len(values) ** 0.5 * (left * values @ right)
+        wanted = moved * wanted.norm() / moved.norm()
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(filters.detach().flatten(1), wanted)
+    assert torch.equal(head, twin)

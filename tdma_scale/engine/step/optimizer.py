@@ -9,6 +9,8 @@ from tdma_scale.errors import UserError
 from tdma_scale.recipe.methods import StageMethods
 from tdma_scale.recipe.schema import Stage
 
+FILTERS = (48, 10, 2, 2)  # the trial matrix as a convolution's weights
+
 
 def build_optimizer(objective: nn.Module, methods: StageMethods, fused: bool) -> torch.optim.Optimizer:
     stage = methods.stage
@@ -17,7 +19,7 @@ def build_optimizer(objective: nn.Module, methods: StageMethods, fused: bool) ->
         if parameter.requires_grad:
             own_rate = stage.backbone_lr if name.startswith("backbone.") else None
             # The published SGD protocols decay everything; the others' custom spares biases and norms.
-            decays = stage.optimizer == "sgd" or parameter.ndim > 1
+            decays = stage.optimizer in ("sgd", "filter_muon") or parameter.ndim > 1
             settings = (stage.lr if own_rate is None else own_rate, stage.weight_decay * decays)
             groups.setdefault(settings, []).append(parameter)
     if not groups:
@@ -49,7 +51,10 @@ def check_optimizer(methods: StageMethods, partitioned: bool) -> None:
     if partitioned:
         try:
             part = stepped(weights.flatten()[:700], [gradient.flatten()[:700] for gradient in gradients])
-            elementwise = torch.allclose(part, whole[:700], rtol=1e-3, atol=1e-6)
+            as_filters = stepped(weights.view(FILTERS), [gradient.view(FILTERS) for gradient in gradients])
+            elementwise = all(
+                torch.allclose(part, other[:700], rtol=1e-3, atol=1e-6) for other in (whole, as_filters)
+            )
         except (RuntimeError, ValueError, IndexError):
             elementwise = False
         if not elementwise:
