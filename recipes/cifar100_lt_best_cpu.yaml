@@ -1,4 +1,4 @@
-# Our most accurate CIFAR-100-LT recipe from scratch for a CPU: under 30 minutes on two cores.
+# Our most accurate CIFAR-100-LT recipe from scratch for a CPU: under 45 minutes on two cores.
 output: runs/cifar100_lt_best_cpu
 precision: fast
 data:
@@ -9,27 +9,29 @@ data:
   images: {crop: padded, padding: 3, trivial_augment: 1.0}
 model:
   backbone: convnet
-  options: {widths: [32, 64, 128, 256, 512]}
+  options: {widths: [32, 64, 128, 256], residuals: [0, 0, 1], features: 512, activation: silu}
   flip_average: true
 text: {encoder: clip, templates: default, attributes: [red colored]}  # the anchor needs no more
 stages:
   representation:
     train: all
-    epochs: 115
-    batch_size: 128
-    lr: 0.2
+    epochs: 170
+    batch_size: 256
+    optimizer: filter_muon
+    lr: 0.4
     nesterov: true
     weight_decay: 8.0e-4
     schedule: linear
-    warmup: 0.1
+    warmup: 0.07
     logit_adjustment: 1.0
     text_anchor: 2.0
   finish:  # a few epochs on images as they will be met
     train: all
     images: {padding: 2, trivial_augment: 0}
-    epochs: 4
-    batch_size: 128
-    lr: 0.01
+    epochs: 5
+    batch_size: 256
+    optimizer: filter_muon
+    lr: 0.02
     nesterov: true
     weight_decay: 8.0e-4
     schedule: linear

@@ -8,9 +8,11 @@ from torch.nn.functional import normalize
 
 from tdma_scale import register
 from tdma_scale.engine.run import run
+from tdma_scale.errors import UserError
 from tdma_scale.methods.losses.balanced_contrastive import BalancedContrastive
 from tdma_scale.methods.optimizers.filter_muon import FilterMuon
 from tdma_scale.model.backbones.building import create_backbone
+from tdma_scale.model.backbones.small_nets import ConvNet
 from tdma_scale.model.heads import TrainedHead
 from tdma_scale.recipe.loading import load_recipe
 
@@ -142,6 +144,15 @@ def test_each_method_learns_with_and_without_text(runs, name, augment):
         weights = runs.weights("run", "representation")
         torch.testing.assert_close(weights["head.weight"].norm(dim=1), torch.ones(10))
         assert not weights["head.bias"].any()
+
+
+def test_the_convnets_last_convolution_widens_its_features():
+    net = ConvNet([5, 7], [0, 1], pools=1, features=11, activation="silu")
+    assert net(torch.randn(2, 3, 8, 8)).shape == (2, net.num_features) == (2, 11)
+    assert [one.shape[1:] for one in net.parameters() if one.ndim == 4][-2:] == [(7, 3, 3), (7, 1, 1)]
+    assert not any(isinstance(layer, torch.nn.ReLU) for layer in net.modules())
+    with pytest.raises(UserError, match="relu or silu"):
+        ConvNet(activation="gelu")
 
 
 @pytest.mark.parametrize("shape", [(7, 5, 3, 3), (31, 7, 1, 1)])

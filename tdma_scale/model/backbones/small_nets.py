@@ -5,26 +5,31 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from tdma_scale import register
+from tdma_scale.errors import UserError
+
+_ACTIVATIONS = {"relu": nn.ReLU, "silu": nn.SiLU}
 
 
-def _convolution(inputs: int, outputs: int, *, pool: bool = False) -> nn.Sequential:
+def _convolution(
+    inputs: int, outputs: int, activation: str = "relu", *, pool: bool = False, side: int = 3
+) -> nn.Sequential:
     # Pooling first leaves the norm and the activation a quarter of the pixels.
     return nn.Sequential(
-        nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
+        nn.Conv2d(inputs, outputs, side, padding=side // 2, bias=False),
         nn.MaxPool2d(2) if pool else nn.Identity(),
         nn.BatchNorm2d(outputs),
-        nn.ReLU(inplace=True),
+        _ACTIVATIONS[activation](inplace=True),
     )
 
 
 class ConvStage(nn.Module):
     """A convolution that halves the image, then residual pairs of convolutions."""
 
-    def __init__(self, inputs: int, outputs: int, residuals: int, pool: bool) -> None:
+    def __init__(self, inputs: int, outputs: int, residuals: int, pool: bool, activation: str) -> None:
         super().__init__()
-        self.entry = _convolution(inputs, outputs, pool=pool)
+        self.entry = _convolution(inputs, outputs, activation, pool=pool)
         self.residuals = nn.ModuleList(
-            nn.Sequential(_convolution(outputs, outputs), _convolution(outputs, outputs))
+            nn.Sequential(*(_convolution(outputs, outputs, activation) for _ in range(2)))
             for _ in range(residuals)
         )
 
@@ -37,24 +42,35 @@ class ConvStage(nn.Module):
 
 @register.backbone("convnet")
 class ConvNet(nn.Module):
-    """A plain net that trains in minutes on a CPU. The first `pools` stages halve the image."""
+    """A plain net that trains in minutes on a CPU. The first `pools` stages halve the image.
+
+    With `features`, a last 1×1 convolution gives that many, for a ninth of the cost of one more stage.
+    """
 
     def __init__(
-        self, widths: Sequence[int] = (32, 64, 128, 256), residuals: Sequence[int] = (), pools: int = 3
+        self,
+        widths: Sequence[int] = (32, 64, 128, 256),
+        residuals: Sequence[int] = (),
+        pools: int = 3,
+        features: int = 0,
+        activation: str = "relu",
     ) -> None:
         super().__init__()
-        self.num_features = widths[-1]
+        if activation not in _ACTIVATIONS:
+            raise UserError(f"The activation of convnet is {' or '.join(_ACTIVATIONS)}, not {activation!r}.")
+        self.num_features = features or widths[-1]
         self.feature_info = [{"module": f"stages.{depth}"} for depth in range(len(widths))]
         counts = [*residuals, *[0] * len(widths)]
         self.stages = nn.Sequential(
             *(
-                ConvStage(inputs, outputs, counts[depth], pool=depth < pools)
+                ConvStage(inputs, outputs, counts[depth], depth < pools, activation)
                 for depth, (inputs, outputs) in enumerate(zip((3, *widths), widths, strict=False))
             )
         )
+        self.widening = _convolution(widths[-1], features, activation, side=1) if features else nn.Identity()
 
     def forward(self, images: Tensor) -> Tensor:
-        maps: Tensor = self.stages(images)
+        maps: Tensor = self.widening(self.stages(images))
         return maps.mean((2, 3))
 
 
