@@ -1,4 +1,4 @@
-# Our most accurate CIFAR-100-LT recipe from scratch for a CPU: under 45 minutes on two cores.
+# Our most accurate CIFAR-100-LT recipe from scratch for a CPU: about 75 minutes of one core without bf16.
 output: runs/cifar100_lt_best_cpu
 precision: fast
 data:
