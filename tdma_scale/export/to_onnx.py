@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 from torch import Tensor, nn
 
 from tdma_scale.inference.deciding import Rules
@@ -57,21 +57,8 @@ def onnx_model(model: Classifier, quantized: bytes | None, known: Known | None, 
 
 def _for_each_image(graph: Graph, quantized: bytes, images: str) -> str:
     """One at a time, because each image is rounded to its own range."""
-    body = onnx.compose.add_prefix_graph(
-        _safe_everywhere(onnx.load_from_string(quantized)).graph, f"{images}_"
-    )
+    body = onnx.compose.add_prefix_graph(onnx.load_from_string(quantized).graph, f"{images}_")
     return graph("Flatten", graph("Scan", images, body=body, num_scan_inputs=1))
-
-
-def _safe_everywhere(model: Any) -> Any:
-    """Unsigned weights give the same sums. Signed ones overflow on an x86 without VNNI."""
-    constants, graph = {tensor.name: tensor for tensor in model.graph.initializer}, Graph(model, "unsigned_")
-    for node in model.graph.node:
-        if node.op_type == "DynamicQuantizeMatMul":
-            signed = numpy_helper.to_array(tensor := constants[node.input[1]])
-            tensor.CopyFrom(numpy_helper.from_array(signed.view(np.uint8) ^ 128, tensor.name))
-            node.input[3:4] = [graph.constant(np.full(signed.shape[1], 128, np.uint8))]
-    return model
 
 
 def _novelty(graph: Graph, features: str, known: Known) -> str:

@@ -9,11 +9,12 @@ import pytest
 import torch
 from torch import nn
 
+from tdma_scale.data.preprocessing import Preprocessing
 from tdma_scale.inference.guard import relative_error
-from tdma_scale.inference.runtime.graph import FUSED, Graph
+from tdma_scale.inference.runtime.graph import Graph
 from tdma_scale.inference.runtime.probes import probes
 from tdma_scale.inference.runtime.quantizing import quantized
-from tdma_scale.inference.runtime.session import INPUT, int8_overflows, normalized, open_session
+from tdma_scale.inference.runtime.session import INPUT, normalized, open_session
 from tdma_scale.inference.runtime.translating import float_graph
 from tdma_scale.inference.runtime.vit import written_graph
 from tests.images import picture
@@ -23,7 +24,7 @@ TINY = {"embed_dim": 64, "depth": 2, "num_heads": 2}
 
 
 def run(graph, images):
-    session = open_session(graph, widened=int8_overflows())
+    session = open_session(graph)
     return np.stack([session.run(None, {INPUT: image[None]})[0].ravel() for image in images])
 
 
@@ -99,14 +100,17 @@ def test_large_values_do_not_drown_the_others(wide):
         assert small is None  # its only layer stays in float
 
 
-def test_int8_is_widened_exactly_where_it_would_overflow():
-    chance, graph = np.random.default_rng(0), Graph.of_one_image(64)
-    weight = chance.choice([-127, 127], (64, 64)).astype(np.int8)
-    graph.output(graph("DynamicQuantizeMatMul", INPUT, weight, 1.0, domain=FUSED))
-    image = chance.choice([0, 255], (1, 3, 64, 64)).astype(np.float32)
-    for widened in (False, True):
-        (sums,) = open_session(graph.model.SerializeToString(), widened).run(None, {INPUT: image})
-        assert np.array_equal(sums, image @ weight) == (widened or not int8_overflows())
+@pytest.mark.parametrize("side", [63, 64])
+def test_int8_sums_cannot_overflow_on_any_processor(side):
+    chance, graph = np.random.default_rng(0), Graph.of_one_image(side)
+    weight = chance.choice([-1.0, 1.0], (side, 40)) * chance.uniform(0.9, 1, (side, 40))
+    graph.output(graph("MatMul", INPUT, weight))
+    small = quantized(graph.model.SerializeToString(), "int8", Preprocessing(side))
+    constants = map(onnx.numpy_helper.to_array, onnx.load_from_string(small).graph.initializer)
+    (integers,) = (one.astype(int) for one in constants if one.dtype == np.int8)
+    assert 120 < np.abs(integers[:-1:2] + integers[1::2]).max() <= 128
+    images = chance.choice(np.float32([0, 255]), (4, 3, side, side))
+    assert relative_error(run(small, images), (images @ weight).reshape(4, -1)) < 0.01
 
 
 WATCHED_START = """

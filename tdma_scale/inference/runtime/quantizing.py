@@ -30,6 +30,16 @@ LOPSIDED = 4.0  # rows are scaled to at most 1, and to no less than about -1 / L
 
 
 @dataclass(frozen=True)
+class _Input:
+    """What the probes gave a linear layer: figures for each channel, and some of the rows."""
+
+    low: Floats
+    high: Floats
+    mean: Floats
+    rows: Floats
+
+
+@dataclass(frozen=True)
 class _Linear:
     nodes: list[Any]  # the product, and the addition of its bias if it has one
     weight: Floats  # [inputs, outputs]
@@ -69,9 +79,9 @@ class _Rewriter:
     def quantized(self, images: list[Floats], most_noise: float) -> bytes | None:
         replacements: dict[str, list[Any]] = {}  # the nodes that stand for an old one, by its output
         nodes = self._model.graph.node
-        for name, (low, high, rows) in self._measured(images).items():
+        for name, seen in self._measured(images).items():
             layers, before = [self._linear(node) for node in self._products[name]], len(nodes)
-            if len(rows) >= FEWEST_ROWS and self._rewrite(name, layers, low, high, rows, most_noise):
+            if len(seen.rows) >= FEWEST_ROWS and self._rewrite(name, layers, seen, most_noise):
                 replacements |= {node.output[0]: [] for layer in layers for node in layer.nodes}
                 replacements[layers[0].nodes[0].output[0]] = nodes[before:]
         if not replacements:
@@ -83,8 +93,7 @@ class _Rewriter:
         model = onnx.helper.make_model(graph, opset_imports=old.opset_import, ir_version=old.ir_version)
         return bytes(model.SerializeToString())
 
-    def _measured(self, images: list[Floats]) -> dict[str, tuple[Floats, Floats, Floats]]:
-        """For each input of a linear layer: each channel's lowest and highest value, and some of its rows."""
+    def _measured(self, images: list[Floats]) -> dict[str, _Input]:
         if not (names := list(self._products)):
             return {}
         for name in names:
@@ -95,15 +104,14 @@ class _Rewriter:
         runs = [session.run(names, {INPUT: image}) for image in images]
         for name, *tensors in zip(names, *runs, strict=True):
             rows = np.concatenate([tensor.reshape(-1, tensor.shape[-1]) for tensor in tensors])
-            measured[name] = rows.min(0), rows.max(0), rows[:: max(1, len(rows) // SAMPLED_ROWS)]
+            some = rows[:: max(1, len(rows) // SAMPLED_ROWS)].copy()
+            measured[name] = _Input(rows.min(0), rows.max(0), rows.mean(0), some)
         return measured
 
-    def _rewrite(
-        self, name: str, layers: list[_Linear], low: Floats, high: Floats, rows: Floats, most_noise: float
-    ) -> bool:
+    def _rewrite(self, name: str, layers: list[_Linear], seen: _Input, most_noise: float) -> bool:
         """Add the nodes that replace the layers which read `name`, unless they would be too noisy."""
         graph, weight = self._graph, np.concatenate([layer.weight for layer in layers], 1)
-        norm = self._own_norm(name, len(layers))
+        norm, low, high, rows = self._own_norm(name, len(layers)), seen.low, seen.high, seen.rows
         shift, scale = _smoothing(low, high, weight) if norm else (np.zeros_like(low), np.ones_like(low))
         least = float(((low - shift) / scale).min(initial=0))
         most = float(((high - shift) / scale).max(initial=0))
@@ -124,7 +132,8 @@ class _Rewriter:
             name = graph("Mul", name, graph("Reciprocal", peaks))
         for layer in layers:
             integers, steps = _rounded(layer.weight * scale[:, None])
-            bias = layer.bias + shift @ layer.weight
+            # What rounding the weights would add to the mean row is taken back.
+            bias = layer.bias + seen.mean @ layer.weight - (seen.mean - shift) / scale @ (integers * steps)
             if by_row:
                 product = graph("DynamicQuantizeMatMul", name, integers, steps, domain=FUSED)
                 graph("Add", graph("Mul", product, peaks), bias)
@@ -159,8 +168,13 @@ class _Rewriter:
 
 
 def _rounded(weight: Floats) -> tuple[NDArray[np.int8], Floats]:
-    """Integers, and the step of each output."""
-    steps = np.maximum(np.abs(weight).max(0) / 127, np.float32(1e-30))
+    """Integers, and the step of each output.
+
+    An x86 without VNNI adds two neighbouring products in 16 bits, so no such pair of weights may sum past
+    128. That takes far less than the bit which is usually given up, and every processor gets the same sums.
+    """
+    pairs = np.add.reduceat(weight, np.arange(0, len(weight), 2))
+    steps = np.maximum(np.maximum(np.abs(weight).max(0), np.abs(pairs).max(0)) / 127, np.float32(1e-30))
     return np.rint(weight / steps).astype(np.int8), steps
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 INPUT = "images"
-VERSION = 2  # part of both caches' keys: raise it when the same backbone would be compiled differently
+VERSION = 3  # part of both caches' keys: raise it when the same backbone would be compiled differently
 
 
 def onnx_runtime() -> Any:
@@ -26,31 +26,13 @@ def onnx_runtime() -> Any:
     return onnxruntime
 
 
-def open_session(graph: bytes | Path, widened: bool = False) -> Any:
-    """A session that computes in its caller's thread. Several threads may call it at once.
-
-    `widened` makes int8 products safe on every processor, at half the speed.
-    """
+def open_session(graph: bytes | Path) -> Any:
+    """A session that computes in its caller's thread. Several threads may call it at once."""
     runtime = onnx_runtime()
     options = runtime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 3
-    options.add_session_config_entry("session.x64quantprecision", str(int(widened)))
     return runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-
-
-@cache
-def int8_overflows() -> bool:
-    """Whether this processor clips sums of large int8 products, as an x86 without VNNI does."""
-    from tdma_scale.inference.runtime.graph import FUSED, Graph
-
-    graph = Graph.of_one_image(side := 64)
-    graph.output(
-        graph("DynamicQuantizeMatMul", INPUT, np.full((side, side), 127, np.int8), 1.0, domain=FUSED)
-    )
-    ones = np.ones((1, 3, side, side), np.float32)
-    (sums,) = open_session(graph.model.SerializeToString()).run(None, {INPUT: ones})
-    return not np.allclose(sums, 127 * side, rtol=1e-3)
 
 
 def normalized(pixels: Pixels, preprocessing: Preprocessing) -> Floats:
@@ -70,12 +52,11 @@ class CompiledNetwork:
 
     def __init__(self, graph: bytes, precision: str, preprocessing: Preprocessing, streams: int) -> None:
         self.name = f"onnxruntime {onnx_runtime().__version__} {VERSION} {precision}"
-        self._quantized = precision != "fp32"
         self._graph, self._preprocessing, self._streams = graph, preprocessing, streams
 
     @cached_property
     def _session(self) -> Any:
-        return open_session(self._graph, widened=self._quantized and int8_overflows())
+        return open_session(self._graph)
 
     def encode(self, items: Iterable[Item], load: Load[Item], flip: bool) -> Iterator[tuple[Item, Floats]]:
         session = self._session
