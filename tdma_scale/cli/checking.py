@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from tdma_scale.results.predictions import Predictions
 
 DatasetPlace = Annotated[str, Argument(help="A dataset's folder or URL.")]
+FeaturesDir = Annotated[Path | None, Option(help="The run's data.features_dir, if it had one.")]
 SHOWN_SUSPECTS = 30
 
 
@@ -56,6 +57,7 @@ def evaluate(
     find: Find = None,
     right: Right = None,
     precision: PrecisionOption = Precision.AUTO,
+    features_dir: FeaturesDir = None,
     plugins: Plugins = None,
 ) -> None:
     """Score a model: over all images, over classes, and class by class."""
@@ -70,7 +72,7 @@ def evaluate(
     from tdma_scale.results.table import print_classes, print_scores
     from tdma_scale.shards.images import quiet_decoders
 
-    loaded, reader = _open(model, dataset, precision, plugins)
+    loaded, reader = _open(model, dataset, precision, features_dir, plugins)
     manifest, classes, counts = reader.dataset.manifest, loaded.config.classes, loaded.config.train_counts
     with quiet_decoders():
         if cross_validate:
@@ -115,6 +117,7 @@ def audit(
     dataset: DatasetPlace,
     as_json: AsJson = False,
     as_csv: AsCsv = False,
+    features_dir: FeaturesDir = None,
     plugins: Plugins = None,
 ) -> None:
     """List the training images whose label is likely wrong, the likeliest first."""
@@ -122,7 +125,7 @@ def audit(
     from tdma_scale.inference import auditing
     from tdma_scale.shards.images import quiet_decoders
 
-    loaded, reader = _open(model, dataset, Precision.AUTO, plugins)
+    loaded, reader = _open(model, dataset, Precision.AUTO, features_dir, plugins)
     with quiet_decoders():
         found = auditing.audit(loaded, model, reader)
     if as_json:
@@ -137,14 +140,22 @@ def audit(
             print("--csv gives all. Mend its `label` column, and pass the file to `shard --relabel`.")
 
 
-def _open(model: Path, dataset: str, precision: Precision, plugins: Plugins) -> tuple["Classifier", "Reader"]:
+def _open(
+    model: Path, dataset: str, precision: Precision, features_dir: Path | None, plugins: Plugins
+) -> tuple["Classifier", "Reader"]:
     from tdma_scale.distributed.processes import Processes
     from tdma_scale.inference.reader import Reader
     from tdma_scale.model.folder import load_model
     from tdma_scale.shards.dataset import open_dataset
 
     load_backbone_plugins(plugins)
-    reader = Reader(open_dataset(dataset), Processes(), workers=16, precision=precision.value)
+    reader = Reader(
+        open_dataset(dataset),
+        Processes(),
+        16,
+        features_dir=features_dir and features_dir.expanduser(),
+        precision=precision.value,
+    )
     return load_model(model), reader
 
 

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import batched
 from pathlib import Path
@@ -19,7 +20,7 @@ from tdma_scale.inference.network import Floats, Network, probabilities
 from tdma_scale.inference.runtime.kept_graphs import KeptGraphs, graph_precision
 from tdma_scale.inference.runtime.session import CompiledNetwork
 from tdma_scale.model.novelty import Known
-from tdma_scale.model.stored import StoredConfig, arrays_digest, planned_precision, read_config, read_weights
+from tdma_scale.model.stored import StoredConfig, backbone_digest, planned_precision, read_config, read_head
 from tdma_scale.results.escaping import printable
 from tdma_scale.shards.images import UnreadableImage
 from tdma_scale.shards.sources.samples import Sample, itemise
@@ -63,14 +64,9 @@ class Predictor:
     ) -> "Predictor":
         """For a job of so many images."""
         config, known = read_config(folder), Known.load(folder)
-        if images <= FEW_IMAGES or not _may_have_gpu():
-            weights, head = read_weights(folder, len(config.classes))
-            digest = arrays_digest(weights)
-            planned = graph_precision(planned_precision(config.plan, digest, precision))
-            del weights
-            if graph := KeptGraphs(config.architecture, digest, config.preprocessing).read(planned):
-                network = CompiledNetwork(graph, planned, config.preprocessing, usable_cores())
-                return cls(network, head["weight"], head["bias"], config, known, rules)
+        if (images <= FEW_IMAGES or not _may_have_gpu()) and (kept := _kept(folder, config, precision)):
+            head = read_head(folder, len(config.classes))
+            return cls(kept, head["weight"], head["bias"], config, known, rules)
         from tdma_scale.model.folder import load_model
 
         model = load_model(folder)
@@ -140,6 +136,21 @@ def refuse_unlabelled(problems: dict[str, str]) -> None:
     if problems:
         listed = itemise({printable(path): why for path, why in sorted(problems.items())}, len(problems))
         raise UserError(f"{len(problems):,} of the paths gave no label:\n{listed}")
+
+
+def _kept(folder: Path, config: StoredConfig, asked: str) -> Network | None:
+    """The compiled backbone, if the cache has it."""
+
+    def compiled(digest: str) -> Network | None:
+        planned = graph_precision(planned_precision(config.plan, digest, asked))
+        graph = KeptGraphs(config.architecture, digest, config.preprocessing).read(planned)
+        return CompiledNetwork(graph, planned, config.preprocessing, usable_cores()) if graph else None
+
+    # The weights are nearly always those of the plan, so its graph is read while they are checked.
+    with ThreadPoolExecutor(1) as pool:
+        digest, expected = pool.submit(backbone_digest, folder), config.plan and config.plan.backbone
+        network = compiled(expected) if expected else None
+    return network if digest.result() == expected else compiled(digest.result())
 
 
 def _path(source: Source) -> str:

@@ -2,13 +2,14 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file
 
 from tdma_scale.data.preprocessing import Preprocessing
@@ -82,22 +83,25 @@ def damaged_config(folder: str | Path, error: Exception) -> UserError:
 
 def read_weights(folder: str | Path, classes: int) -> tuple[Arrays, Arrays]:
     """The backbone's weights and the head's."""
-    path = Path(folder, WEIGHTS_NAME).expanduser()
-    try:
-        weights = load_file(path)
-    except (SafetensorError, FileNotFoundError, TypeError) as error:
-        raise UserError(f"{path} is missing or damaged ({error}). {RESTORE}") from error
-    for name, array in weights.items():
-        if np.isnan(array).any():
-            raise UserError(
-                f"The weights in {path} hold NaN, first in {name}: the training diverged, or the file is "
-                "damaged. Train it again with a lower lr."
-            )
-    backbone, head = _under("backbone.", weights), _under("head.", weights)
+    return dict(_weights_under("backbone.", folder)), read_head(folder, classes)
+
+
+def read_head(folder: str | Path, classes: int) -> Arrays:
+    head = dict(_weights_under("head.", folder))
     shapes = {name: (array.ndim, array.shape[:1]) for name, array in head.items()}
     if shapes != {"weight": (2, (classes,)), "bias": (1, (classes,))}:
+        path = Path(folder, WEIGHTS_NAME).expanduser()
         raise UserError(f"The head in {path} does not fit the classes in its config. {RESTORE}")
-    return backbone, head
+    return head
+
+
+def backbone_digest(folder: str | Path) -> str:
+    """What `weights_digest` gives for the loaded backbone. It holds one array at a time."""
+    digest = hashlib.sha256()
+    for name, array in _weights_under("backbone.", folder):
+        digest.update(f"{name} torch.{array.dtype} {list(array.shape)}".encode())
+        digest.update(array.ravel().data)
+    return digest.hexdigest()
 
 
 def training_state(folder: str | Path) -> Arrays:
@@ -118,15 +122,6 @@ def held_log_prior(folder: Path, classes: int) -> NDArray[np.float64]:
     return held.astype(np.float64)
 
 
-def arrays_digest(weights: Arrays) -> str:
-    """What `weights_digest` gives for the same weights as tensors."""
-    digest = hashlib.sha256()
-    for name, array in sorted(weights.items()):
-        digest.update(f"{name} torch.{array.dtype} {list(array.shape)}".encode())
-        digest.update(array.ravel().data)
-    return digest.hexdigest()
-
-
 def _parse(stored: dict[str, Any]) -> StoredConfig:
     config = StoredConfig(
         dict(stored["architecture"]),
@@ -141,8 +136,20 @@ def _parse(stored: dict[str, Any]) -> StoredConfig:
     return config
 
 
-def _under(prefix: str, weights: Arrays) -> Arrays:
-    return {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
+def _weights_under(prefix: str, folder: str | Path) -> Iterator[tuple[str, NDArray[Any]]]:
+    """In the order of their names, which lose the prefix."""
+    path = Path(folder, WEIGHTS_NAME).expanduser()
+    try:
+        with safe_open(path, "numpy") as file:
+            for name in sorted(name for name in file.keys() if name.startswith(prefix)):  # noqa: SIM118
+                if np.isnan(array := file.get_tensor(name)).any():
+                    raise UserError(
+                        f"The weights in {path} hold NaN, first in {name}: the training diverged, or the "
+                        "file is damaged. Train it again with a lower lr."
+                    )
+                yield name.removeprefix(prefix), array
+    except (SafetensorError, FileNotFoundError, TypeError) as error:
+        raise UserError(f"{path} is missing or damaged ({error}). {RESTORE}") from error
 
 
 def _not_a_model(folder: Path) -> UserError:

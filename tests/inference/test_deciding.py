@@ -142,6 +142,13 @@ def test_a_wish_that_cannot_be_met_is_refused(ask, words, cause):
         ask("predict", *words)
 
 
+@pytest.mark.parametrize("command", ["audit", "evaluate"])
+def test_features_are_kept_where_the_user_says(command, ask, tmp_path, cache):
+    ask(command, "--features-dir", tmp_path / "elsewhere")
+    assert list((tmp_path / "elsewhere").glob("*.cached"))
+    assert not (cache / "features").exists()
+
+
 def test_the_audits_table_goes_back_into_shard(ask, tmp_path, capsys):
     rows = ask("audit", "--csv")
     assert list(rows[0].values())[:3] == [PLANTED, "unknown", "zero"]

@@ -18,7 +18,7 @@ from tdma_scale.data.transforms import normalize
 from tdma_scale.errors import UserError
 from tdma_scale.inference import guard
 from tdma_scale.model.folder import load_config, save_model
-from tdma_scale.model.stored import arrays_digest, read_weights
+from tdma_scale.model.stored import backbone_digest
 from tests.images import encoded, picture, write
 from tests.inference.models import call, features_of, reader_of, sharded, small_model
 
@@ -106,7 +106,7 @@ def test_other_weights_get_neither_the_plan_nor_the_compiled_form(pictures, tmp_
 def test_a_folders_digest_is_that_of_the_model(tmp_path):
     model = small_model("test_resnet")  # BatchNorm has an integer of no dimensions
     save_model(model.to(memory_format=torch.channels_last), tmp_path)
-    assert arrays_digest(read_weights(tmp_path, 3)[0]) == model.backbone_digest()
+    assert backbone_digest(tmp_path) == model.backbone_digest()
 
 
 def test_images_that_int8_cannot_tell_apart_run_at_higher_precision(tmp_path, long_job):
