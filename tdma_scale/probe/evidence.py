@@ -12,44 +12,77 @@ from torch import Tensor
 
 from tdma_scale.probe.gaussian import Spread
 
-DISCRIMINANT = torch.tensor([1.0, 0, 0, 0])  # the weights of `from_images` that are plain LDA
+DISCRIMINANT = torch.tensor([1.0, 0, 0, 0, 0, 0])  # the weights of `from_images` that are plain LDA
+ONE_RIDGE = 4  # its first terms, which use the shrinkage as it is given
+FINER = 0.1  # of the shrinkage, for a second discriminant
+PULL_SHRINKAGE = 0.003
 MAP_RIDGE = 0.3
 PAIRINGS, BY_CHANCE = 500, 0.01
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """Term k of a class's logit is `scales[k] * (direction @ (features - centre)) + constants[k]`."""
+class Direction:
+    """Term k of a class's logit is `scales[k] * (vector @ (features - centre)) + constants[k]`."""
 
-    centre: Tensor
-    directions: Tensor  # [classes, width]
+    vectors: Tensor  # [classes, width]
     scales: Tensor  # [terms, classes]
     constants: Tensor
 
+
+@dataclass(frozen=True)
+class Evidence:
+    centre: Tensor
+    directions: list[Direction]
+
     def terms(self, features: Tensor) -> Tensor:
         """[rows, classes, terms]"""
-        return ((features - self.centre) @ self.directions.T)[..., None] * self.scales.T + self.constants.T
+        centred = features - self.centre
+        return torch.cat(
+            [
+                (centred @ one.vectors.T)[..., None] * one.scales.T + one.constants.T
+                for one in self.directions
+            ],
+            2,
+        )
 
     def head(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         """The weight and bias that give `terms(features) @ weights`."""
-        weight = (weights @ self.scales)[:, None] * self.directions
-        return weight, weights @ self.constants - weight @ self.centre
+        pairs = zip(self.directions, weights.split([len(one.scales) for one in self.directions]), strict=True)
+        weight = torch.stack([(own @ one.scales)[:, None] * one.vectors for one, own in pairs]).sum(0)
+        return weight, weights @ torch.cat([one.constants for one in self.directions]) - weight @ self.centre
 
 
 def from_images(spread: Spread, shrinkage: float, means: Tensor, counts: Tensor) -> Evidence:
-    """Linear discriminant analysis, with a correction for means that few images gave."""
+    """Linear discriminant analysis, with a correction for means that few images gave.
+
+    It comes at two ridges, since the best one depends on how many images a class has.
+    """
     seen, means = (counts > 0).float(), means - spread.centre
-    solved, rarity = spread.solve(means, shrinkage), seen / (1 + counts)
-    own = -_dots(solved, means) / 2
-    scales, constants = [seen, rarity, 0 * seen, 0 * seen], [seen * own, rarity * own, rarity, 1 - seen]
-    return Evidence(spread.centre, solved, torch.stack(scales), torch.stack(constants))
+    rarity = seen / (1 + counts)
+
+    def discriminant(ridge: float, *constants: Tensor) -> Direction:
+        solved = spread.solve(means, ridge)
+        own = -_dots(solved, means) / 2
+        return _direction(solved, [seen, rarity], [seen * own, rarity * own, *constants])
+
+    return Evidence(
+        spread.centre, [discriminant(shrinkage, rarity, 1 - seen), discriminant(FINER * shrinkage)]
+    )
 
 
-def from_joint_text(spread: Spread, counts: Tensor, text: Tensor) -> Evidence:
-    """Zero-shot logits, where the text lies in the features' space. The last term undoes their centring."""
-    directions, ones = text / spread.total**0.5, torch.ones_like(counts)
-    scales, constants = [ones, 1 / (1 + counts), 0 * ones], [0 * ones, 0 * ones, directions @ spread.centre]
-    return Evidence(spread.centre, directions, torch.stack(scales), torch.stack(constants))
+def from_joint_text(spread: Spread, means: Tensor, counts: Tensor, text: Tensor) -> Evidence:
+    """Where the text lies in the features' space: zero-shot logits, and each class's mean moved along it.
+
+    The first's last term undoes the centring. The second discounts the ways in which images vary anyhow.
+    """
+    ones, rarity, length = torch.ones_like(counts), 1 / (1 + counts), spread.total**0.5
+    zero_shot = _direction(text / length, [ones, rarity], [0 * ones, 0 * ones, text @ spread.centre / length])
+    solved, means = (
+        spread.solve(length * text, PULL_SHRINKAGE),
+        (means - spread.centre) * (counts > 0)[:, None],
+    )
+    constants = [0 * ones, 0 * ones, rarity * _dots(solved, length * text), rarity * _dots(solved, means)]
+    return Evidence(spread.centre, [zero_shot, _direction(solved, [ones, rarity], constants)])
 
 
 def from_mapped_text(
@@ -60,7 +93,7 @@ def from_mapped_text(
     guesses, rarity = _mapped(text, means, counts > 0), 1 / (1 + counts)
     solved = spread.solve(guesses, shrinkage)
     constants = [-rarity * _dots(solved, guesses) / 2, rarity * _dots(solved, means)]
-    return Evidence(spread.centre, solved, torch.stack([rarity, 0 * rarity]), torch.stack(constants))
+    return Evidence(spread.centre, [_direction(solved, [rarity], constants)])
 
 
 def names_fit(means: Tensor, text: Tensor) -> bool:
@@ -79,6 +112,12 @@ def centred_text(embeddings: Tensor) -> Tensor:
     unit = torch.nn.functional.normalize(embeddings)
     centred = unit - unit.mean(0)
     return centred.div(centred.norm(dim=1).mean().clamp_min(1e-6))
+
+
+def _direction(vectors: Tensor, scales: list[Tensor], constants: list[Tensor]) -> Direction:
+    """Terms beyond `scales` are constants alone."""
+    zeros = [0 * scales[0]] * (len(constants) - len(scales))
+    return Direction(vectors, torch.stack(scales + zeros), torch.stack(constants))
 
 
 def _mapped(text: Tensor, means: Tensor, seen: Tensor) -> Tensor:

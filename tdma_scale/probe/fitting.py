@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tdma_scale.probe.evidence import (
     DISCRIMINANT,
+    ONE_RIDGE,
     Evidence,
     centred_text,
     from_images,
@@ -27,6 +28,8 @@ SHRINKAGES = (0.1, 0.03, 0.01, 0.003, 0.001, 0.0003)
 UNTRIED_SHRINKAGE = 0.01  # where no image can be held out
 MODEST_LOGIT = 2.0
 LEAST_GAIN = 0.02  # of the loss, for which more evidence is taken in
+MOST_PARTS = 3
+PLAIN_SHARE = 0.5  # of a head of several parts, that is the head of its best part and the text alone
 FEWEST_TO_MAP = 30  # classes; with fewer, a map from their texts was seen to cost accuracy
 MOST_TO_PAIR = 2000
 NEVER = -1e4  # the logit of a class of which nothing is known
@@ -63,6 +66,10 @@ def fit_probe(examples: Examples, seed: int, trusted: Numbers | None = None) -> 
     return _Search(examples, seed, np.arange(len(examples.labels)) if trusted is None else trusted).run()
 
 
+def _may_join(source: str, chosen: list[str]) -> bool:
+    return bool(chosen) if source == TEXT else len(set(chosen) - {TEXT}) < MOST_PARTS
+
+
 class _Search:
     """A source of evidence is a part of the features, or the text, which goes with the first part."""
 
@@ -91,7 +98,7 @@ class _Search:
 
     def _untried(self) -> dict[str, Tensor]:
         """Plain discriminant analysis. Nothing shows how sure it may be, so it is kept modest."""
-        nearness = self._evidence(self._first, ALL, self._trusted).constants[0].abs().mean()
+        nearness = self._evidence(self._first, ALL, self._trusted).directions[0].constants[0].abs().mean()
         return {self._first: DISCRIMINANT * (MODEST_LOGIT / nearness).clamp_max(1)}
 
     def _choose(self) -> tuple[dict[str, Tensor], list[dict[str, object]]]:
@@ -103,25 +110,32 @@ class _Search:
         terms = {source: self._terms(source, self._trials) for source in sources}
         questions = questions_of(self._trials, examples.labels, examples.classes)
 
-        def tried(chosen: list[str]) -> tuple[Tensor, float]:
-            share = 1 / sum(source in parts for source in chosen)
+        def tried(chosen: list[str]) -> tuple[dict[str, Tensor], float]:
+            share, sizes = 1 / len(parts.keys() & chosen), [terms[source].shape[2] for source in chosen]
             start = [
                 share * DISCRIMINANT if one in parts else torch.zeros(terms[one].shape[2]) for one in chosen
             ]
-            return weigh(torch.cat([terms[source] for source in chosen], 2), questions, torch.cat(start))
+            weights, loss = weigh(torch.cat([terms[one] for one in chosen], 2), questions, torch.cat(start))
+            return dict(zip(chosen, weights.split(sizes), strict=True)), loss
 
         chosen: list[str] = []
         losses: dict[str, tuple[int, float]] = {}
-        weights, loss = torch.zeros(0), np.inf
-        while left := [one for one in sources if one not in chosen and (chosen or one in parts)]:
+        split: dict[str, Tensor] = {}
+        loss = np.inf
+        while left := [one for one in sources if one not in chosen and _may_join(one, chosen)]:
             found = {source: tried([*chosen, source]) for source in left}
             losses |= {source: (len(chosen), result[1]) for source, result in found.items()}
             best = min(found, key=lambda source: found[source][1])
             if found[best][1] > (1 - LEAST_GAIN) * loss:
                 break
             chosen.append(best)
-            weights, loss = found[best]
-        split = dict(zip(chosen, weights.split([terms[source].shape[2] for source in chosen]), strict=True))
+            split, loss = found[best]
+        if len(parts.keys() & chosen) > 1:
+            # Further parts can know pictures that were taken together, and folds do not show that.
+            plain = tried([one for one in chosen if one in (chosen[0], TEXT)])[0]
+            split = {
+                source: own.lerp(plain.get(source, 0 * own), PLAIN_SHARE) for source, own in split.items()
+            }
         sharpness = self._sharpness(split)
         compared: list[dict[str, object]] = [
             {"evidence": source, "chosen": source in chosen, "added_to": step, "loss": round(value, 4)}
@@ -144,7 +158,8 @@ class _Search:
     def _loss_with(self, part: str, shrinkage: float) -> float:
         self._shrinkages[part] = shrinkage
         questions = questions_of(self._whole, self._examples.labels, self._examples.classes)
-        return weigh(self._terms(part, self._whole), questions, DISCRIMINANT)[1]
+        terms = self._terms(part, self._whole)[..., :ONE_RIDGE]
+        return weigh(terms, questions, DISCRIMINANT[:ONE_RIDGE])[1]
 
     def _sharpness(self, weights: dict[str, Tensor]) -> float:
         """One over the temperature that calibrates the answers, with every class as large as it really is."""
@@ -182,7 +197,11 @@ class _Search:
         if source != TEXT or examples.text is None:
             return from_images(*known)
         text = centred_text(examples.text)
-        return from_joint_text(known[0], counts, text) if examples.joint else from_mapped_text(*known, text)
+        return (
+            from_joint_text(known[0], means, counts, text)
+            if examples.joint
+            else from_mapped_text(*known, text)
+        )
 
     def _scale(self, part: str) -> tuple[Tensor, ...]:
         """The part's columns of the plain, the averaged and the varied features."""

@@ -57,7 +57,7 @@ def test_the_first_term_is_linear_discriminant_analysis(count):
     torch.testing.assert_close(
         found.terms(features)[..., 0].log_softmax(1), wanted.log_softmax(1), atol=2e-3, rtol=0
     )
-    weight, bias = found.head(weights := torch.tensor([0.3, -2, 5, 7]))
+    weight, bias = found.head(weights := torch.tensor([0.3, -2, 5, 7, 0.1, -1]))
     torch.testing.assert_close(features @ weight.T + bias, found.terms(features) @ weights, atol=1e-3, rtol=0)
 
 
