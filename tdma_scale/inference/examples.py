@@ -24,7 +24,9 @@ def training_examples(reader: Reader, model: Classifier, title: str, dtype: torc
     features = reader.features(model, "train", title, np.arange(len(labels)), dtype).cpu()
     parts, scales = {"the features": slice(0, width)}, torch.ones(width)
     if isinstance(model.backbone, Joined):
-        parts = {part.name: part.columns for part in model.backbone.parts()}
+        # A tuned member has seen these images' labels, and would vouch for the wrong ones.
+        frozen = [part for part in model.backbone.parts() if not model.backbone.members[part.member].tuned]
+        parts = {part.name: part.columns for part in frozen or model.backbone.parts()}
         # Means, spreads and peaks are of different sizes.
         for columns in (part.columns for part in model.backbone.parts() if part.pooled):
             scales[columns] = features[:, columns].std(0, correction=0).clamp_min(1e-4)

@@ -1,6 +1,6 @@
 """The probe: a linear head whose shrinkage, evidence and temperature are all chosen by cross-validation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
@@ -50,6 +50,8 @@ class Examples:
     joint: bool = False  # whether the text lies in the space of the first part
     # With a feature augmentation: each row's mean over its draws, and one draw.
     augmented: tuple[Tensor, Tensor] | None = None
+    # For a part that has learned from the images: by fold, the features of a twin that has not seen it.
+    stand_ins: Mapping[str, Sequence[Tensor]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,11 @@ def fit_probe(examples: Examples, seed: int, trusted: Numbers | None = None) -> 
     return _Search(examples, seed, np.arange(len(examples.labels)) if trusted is None else trusted).run()
 
 
+def folds_of(examples: Examples, seed: int) -> Numbers:
+    """Those that `fit_probe` holds out."""
+    return deal_folds(examples.labels, examples.groups, np.random.default_rng(seed))
+
+
 def _may_join(source: str, chosen: list[str]) -> bool:
     return bool(chosen) if source == TEXT else len(set(chosen) - {TEXT}) < MOST_PARTS
 
@@ -74,8 +81,8 @@ class _Search:
     """A source of evidence is a part of the features, or the text, which goes with the first part."""
 
     def __init__(self, examples: Examples, seed: int, trusted: Numbers) -> None:
-        random, self._examples, self._trusted = np.random.default_rng(seed), examples, trusted
-        self._folds = deal_folds(examples.labels, examples.groups, random)
+        random, self._examples, self._trusted = np.random.default_rng([seed, 1]), examples, trusted
+        self._folds = folds_of(examples, seed)
         self._trials = plan_trials(examples.labels, self._folds, trusted, random)
         self._whole = [trial for trial in self._trials if not trial.thinned]
         self._first = next(iter(examples.parts))
@@ -90,7 +97,10 @@ class _Search:
             taught = self._taught(fold)
             weight, bias = self._head(weights, fold if len(taught) else ALL)
             for rows in torch.from_numpy(np.flatnonzero(self._folds == fold)).split(ROWS):
-                own, logits = labels[rows.numpy()], self._examples.features[rows] @ weight.T + bias
+                features = self._examples.features[rows]
+                for part, by_fold in self._examples.stand_ins.items():
+                    features[:, self._columns(part)] = by_fold[fold][rows]
+                own, logits = labels[rows.numpy()], features @ weight.T + bias
                 found = Predictions.of(own.astype(np.int32), logits.double().softmax(1).numpy())
                 parts.append(replace(found, fair=np.isin(own, labels[taught])))
         answers = Predictions.joined(parts).rows(self._folds.argsort(kind="stable").argsort())
@@ -182,14 +192,15 @@ class _Search:
         return weight / examples.scales, bias
 
     def _terms(self, source: str, trials: list[Trial]) -> Tensor:
-        features = self._scaled(self._part(source))[0]
-        return torch.cat(
-            [self._evidence(source, one.fold, one.taught).terms(features[one.asked]) for one in trials]
-        )
+        def terms(trial: Trial) -> Tensor:
+            features = self._features(self._part(source), trial.fold)[0][trial.asked]
+            return self._evidence(source, trial.fold, trial.taught).terms(features)
+
+        return torch.cat(list(map(terms, trials)))
 
     def _evidence(self, source: str, fold: int, taught: Numbers) -> Evidence:
         examples, part = self._examples, self._part(source)
-        _, averaged, varied = self._scaled(part)
+        _, averaged, varied = self._features(part, fold)
         if (part, fold) not in self._spreads:
             self._spreads[part, fold] = Spread.of(varied, examples.labels, self._taught(fold))
         means, counts = class_means(averaged, examples.labels, taught, examples.classes)
@@ -202,6 +213,10 @@ class _Search:
             if examples.joint
             else from_mapped_text(*known, text)
         )
+
+    def _features(self, part: str, fold: int) -> tuple[Tensor, ...]:
+        by_fold = self._examples.stand_ins.get(part)
+        return (by_fold[fold],) * 3 if by_fold and fold != ALL else self._scaled(part)
 
     def _scale(self, part: str) -> tuple[Tensor, ...]:
         """The part's columns of the plain, the averaged and the varied features."""

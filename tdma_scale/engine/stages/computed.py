@@ -12,6 +12,7 @@ from tdma_scale.engine.stages.augmenting import augmented_examples
 from tdma_scale.engine.stages.outcome import Outcome
 from tdma_scale.engine.stages.start import Start
 from tdma_scale.engine.stages.text import ClassTexts
+from tdma_scale.engine.stages.tuned_member import with_tuned_member
 from tdma_scale.errors import UserError
 from tdma_scale.inference.examples import training_examples
 from tdma_scale.inference.reader import Reader
@@ -64,6 +65,7 @@ def probe_head(
         require_equal_widths(first or model.head.in_features, text.shape[1])
     examples = training_examples(reader, model, f"{methods.name}: features", dtype)
     examples = replace(examples, text=text, joint=texts.settings.projection == "identity")
+    model, examples = with_tuned_member(model, examples, methods, reader, dtype, seed)
     examples = augmented_examples(examples, methods, texts, seed)
     probe = reader.processes.on_main(lambda: methods.kind.compute(examples, seed))
     set_head(model.head, probe.weight, probe.bias)

@@ -17,7 +17,7 @@ from tdma_scale.model.backbones.from_joined import EPSILON, VIEWS, Joined, Membe
 
 def can_write(backbone: nn.Module) -> bool:
     members = backbone.backbones if isinstance(backbone, Joined) else [backbone]
-    return all(_vision_transformer(member) is not None for member in members)
+    return all(vision_transformer(member) is not None for member in members)
 
 
 def written_graph(backbone: nn.Module, size: int) -> Any:
@@ -27,14 +27,14 @@ def written_graph(backbone: nn.Module, size: int) -> Any:
         parts = []
         for network, member in zip(backbone.backbones, backbone.members, strict=True):
             image, side = _member_input(graph, member, size), member.architecture["image_size"]
-            parts += _features(graph, image, _vision_transformer(network), side, member.layers)
+            parts += _features(graph, image, vision_transformer(network), side, member.layers)
         graph.output(graph("Concat", *parts, axis=2))
     else:
-        graph.output(*_features(graph, INPUT, _vision_transformer(backbone), size, []))
+        graph.output(*_features(graph, INPUT, vision_transformer(backbone), size, []))
     return graph.model
 
 
-def _vision_transformer(backbone: nn.Module) -> Any:
+def vision_transformer(backbone: nn.Module) -> Any:
     """The timm ViT that the backbone is, or wraps as open_clip does. None if there is none."""
     trunk = getattr(getattr(backbone, "visual", None), "trunk", backbone)
     libraries = [type(part).__module__.partition(".")[0] for part in trunk.modules()]

@@ -1,5 +1,6 @@
 """Several backbones side by side, each giving its output and the pooled patches of some of its layers."""
 
+import copy
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -31,6 +32,7 @@ class Member:
     view: str
     layers: list[int]  # among its hidden layers
     widths: list[int]  # of its output, then of each of those layers
+    tuned: int = 0  # last layers that have learned from the training images
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class Joined(nn.Module):
         for number, member in enumerate(self.members):
             name = f"{number + 1}. {member.architecture['name']}, {member.architecture['image_size']} pixels"
             name += "" if member.view == "plain" else f", {member.view}"
+            name += f", last {member.tuned} layers tuned" if member.tuned else ""
             for layer, width in zip([None, *member.layers], member.widths, strict=True):
                 end = start + (width if layer is None else len(POOLINGS) * width)
                 title = name if layer is None else f"{name}, patches of layer {layer + 1}"
@@ -86,7 +89,20 @@ class Joined(nn.Module):
     def only(self, numbers: list[int], architecture: Architecture) -> tuple["Joined", Architecture]:
         """Some of the members, with the same weights."""
         members = [self.members[number] for number in numbers]
-        joined = Joined([self.backbones[number] for number in numbers], members)
+        return self._of([self.backbones[number] for number in numbers], members, architecture)
+
+    def with_tuned_copy(
+        self, number: int, layers: int, architecture: Architecture
+    ) -> tuple["Joined", Architecture]:
+        """One more member, which gives its output alone. The caller sets its weights."""
+        own = self.members[number]
+        members = [*self.members, replace(own, layers=[], widths=own.widths[:1], tuned=layers)]
+        return self._of([*self.backbones, copy.deepcopy(self.backbones[number])], members, architecture)
+
+    def _of(
+        self, backbones: list[nn.Module], members: list[Member], architecture: Architecture
+    ) -> tuple["Joined", Architecture]:
+        joined = Joined(backbones, members)
         joined.input_side = self.input_side
         return joined, _described(members, architecture.image_size)
 
@@ -135,19 +151,25 @@ def rebuild(architecture: Architecture, weights: Weights | None) -> nn.Module:
 
 def _described(members: list[Member], image_size: int) -> Architecture:
     origins = dict.fromkeys(filter(None, (member.architecture["pretrained_from"] for member in members)))
-    architecture = Architecture(NAME, {"members": list(map(asdict, members))}, NAME, image_size)
+    stored = [asdict(member) for member in members]
+    for member in stored:
+        if not member["tuned"]:
+            del member["tuned"]  # it is part of the key of kept features
+    architecture = Architecture(NAME, {"members": stored}, NAME, image_size)
     return replace(architecture, pretrained_from=" and ".join(origins) or None)
 
 
-def _parts(backbone: nn.Module, member: Member, images: Tensor) -> list[Tensor]:
+def member_input(member: Member, images: Tensor) -> Tensor:
     size = member.architecture["image_size"]
     if size != images.shape[3]:
         images = nn.functional.interpolate(images, (size, size), mode="bilinear", antialias=True)
     scale, shift = (images.new_tensor(values)[:, None, None] for values in (member.scale, member.shift))
     images = images * scale + shift
-    output, layers = _tapped(
-        backbone, member.layers, images.flip(axes) if (axes := VIEWS[member.view]) else images
-    )
+    return images.flip(axes) if (axes := VIEWS[member.view]) else images
+
+
+def _parts(backbone: nn.Module, member: Member, images: Tensor) -> list[Tensor]:
+    output, layers = _tapped(backbone, member.layers, member_input(member, images))
     parts = [output]
     for patches in layers:
         patches = nn.functional.layer_norm(patches, patches.shape[2:], eps=EPSILON)
