@@ -10,7 +10,7 @@ from tdma_scale.probe.fitting import Examples, Probe, fit_probe
 class CrossValidatedProbe(StageKind):
     new_head = True
 
-    def __init__(self, tuned_layers: int = 0, tune_below: float = 93.0) -> None:
+    def __init__(self, tuned_layers: int = 0, tune_below: float = 90.0) -> None:
         """Where the balanced accuracy is under `tune_below`, it also tries a backbone with layers tuned."""
         if tuned_layers < 0:
             raise UserError(f"A probe's tuned_layers is 0 or more, not {tuned_layers}.")
