@@ -8,6 +8,7 @@ from tdma_scale.inference.reader import Reader
 from tdma_scale.model.backbones.from_joined import Joined
 from tdma_scale.model.classifier import Classifier
 from tdma_scale.probe.fitting import Examples
+from tdma_scale.terminal import remarks
 
 MOST_BYTES = 8 * 2**30
 
@@ -24,9 +25,10 @@ def training_examples(reader: Reader, model: Classifier, title: str, dtype: torc
     features = reader.features(model, "train", title, np.arange(len(labels)), dtype).cpu()
     parts, scales = {"the features": slice(0, width)}, torch.ones(width)
     if isinstance(model.backbone, Joined):
-        # A tuned member has seen these images' labels, and would vouch for the wrong ones.
-        frozen = [part for part in model.backbone.parts() if not model.backbone.members[part.member].tuned]
-        parts = {part.name: part.columns for part in frozen or model.backbone.parts()}
+        members = model.backbone.members
+        parts = {part.name: part.columns for part in model.backbone.parts() if not members[part.member].tuned}
+        if any(member.tuned for member in members) and reader.processes.is_main:
+            remarks.print("The tuned member has learned the labels, so the new heads do without it.")
         # Means, spreads and peaks are of different sizes.
         for columns in (part.columns for part in model.backbone.parts() if part.pooled):
             scales[columns] = features[:, columns].std(0, correction=0).clamp_min(1e-4)

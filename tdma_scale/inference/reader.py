@@ -31,6 +31,12 @@ from tdma_scale.terminal import progress_bar
 BLOCK_ROWS = 32_768  # looked up in the cache together
 
 
+def finest_plan(members: list[Classifier], joined: Classifier) -> Plan:
+    """A joined backbone runs at one precision, which must suit all of its members."""
+    precisions = (one.config.plan.precision for one in members if one.config.plan)
+    return Plan(max(precisions, key=PRECISIONS.index), joined.backbone_digest())
+
+
 @dataclass(frozen=True)
 class Reader:
     """A dataset as one process reads it. Every rank calls each method."""
@@ -61,10 +67,7 @@ class Reader:
             # One by one, so that each member's features are kept whatever it is joined with.
             members = [model.with_members([number]) for number in range(len(model.backbone.members))]
             parts = [self.features(member, split, description, samples, dtype, views) for member in members]
-            finest = max(
-                (one.config.plan.precision for one in members if one.config.plan), key=PRECISIONS.index
-            )
-            model.config = replace(model.config, plan=Plan(finest, model.backbone_digest()))
+            model.config = replace(model.config, plan=finest_plan(members, model))
             return torch.cat(parts, 1)
         backbone, count = self._backbone(model, keep=True), len(samples)
         # A caller may take a split in parts, which must all be encoded alike.

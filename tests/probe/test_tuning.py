@@ -75,8 +75,14 @@ def test_a_tuned_member_that_helps_is_saved_and_predicts(tmp_path, thorough, cap
     frozen, tuned = (fit("finetune_best", settings | more)["stages"]["head"] for more in (plain, {}))
     assert tuned["all"] > frozen["all"] + 5
     assert [member.tuned for member in load_model(tmp_path / "frozen/head").backbone.members] == [0]
-    assert load_model(tmp_path / "run/head").backbone.members[-1].tuned == 1
+    assert [member.tuned for member in load_model(tmp_path / "run/head").backbone.members] == [0, 1]
     call("audit", tmp_path / "run/head", tmp_path / "data")
+    assert "do without it" in capsys.readouterr().err
+    start = {"stages.head.start": str(tmp_path / "run/head"), "output": str(tmp_path / "again")}
+    fit("finetune_best", settings | start)
+    first, again = (load_model(tmp_path / name / "head").backbone for name in ("run", "again"))
+    assert [member.tuned for member in again.members] == [0, 1]
+    torch.testing.assert_close(again.state_dict(), first.state_dict())  # tuned from the frozen one again
     capsys.readouterr()
     call("predict", tmp_path / "run/head", tmp_path / "photos/test", "--json")
     right = [f"/{row['labels'][0]}/" in row["path"] for row in json.loads(capsys.readouterr().out)]

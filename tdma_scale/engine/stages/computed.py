@@ -85,6 +85,9 @@ def _without_unused_members(model: Classifier) -> tuple[Classifier, slice]:
         return model, slice(None)
     parts, weight = model.backbone.parts(), model.head.weight
     used = sorted({part.member for part in parts if weight[:, part.columns].any()}) or [0]
+    frozen = [number for number, member in enumerate(model.backbone.members) if not member.tuned]
+    if not set(used) & set(frozen):  # novelty and `audit` need features that no label has shaped
+        used.insert(0, frozen[-1])
     kept, smaller = [part for part in parts if part.member in used], model.with_members(used)
     set_head(smaller.head, torch.cat([weight[:, part.columns] for part in kept], 1), model.head.bias)
     assert model.config.plan is not None

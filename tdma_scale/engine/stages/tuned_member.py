@@ -17,8 +17,7 @@ from rich.progress import Progress
 from torch import Tensor, nn
 
 from tdma_scale.data.loader import read_batches
-from tdma_scale.inference.examples import training_examples
-from tdma_scale.inference.reader import Reader
+from tdma_scale.inference.reader import Reader, finest_plan
 from tdma_scale.inference.runtime.vit import vision_transformer
 from tdma_scale.model.backbones.from_joined import Joined, member_input
 from tdma_scale.model.classifier import Classifier
@@ -32,6 +31,7 @@ from tdma_scale.terminal import progress_bar, remarks
 
 HALF_OF_FOLD = np.arange(FOLDS) % 2
 FEWEST_IMAGES, MOST_IMAGES = 16, 384  # that tune one copy
+TOKEN_BYTES = 2**30  # of those images
 Tuned = tuple[dict[str, Tensor], list[Tensor]]  # the mean weights, and each copy's features of every image
 
 
@@ -47,13 +47,12 @@ def with_tuned_member(
     layers, joined = methods.kind.tuned_layers, model.backbone
     if not layers:
         return model, examples
-    vits = [vision_transformer(one) for one in joined.backbones] if isinstance(joined, Joined) else []
-    numbers = [number for number, vit in enumerate(vits) if vit is not None and len(vit.blocks) > layers]
+    numbers = _tunable(joined, layers) if isinstance(joined, Joined) else []
     tuner = _Tuner(examples, reader, dtype, seed)
 
     def tuned() -> Tuned | None:
         if not numbers:
-            remarks.print(f"Nothing is tuned: no joined member is a ViT of over {layers} layers.")
+            remarks.print(f"Nothing is tuned: no joined member is a plain ViT of over {layers} layers.")
         elif obstacle := tuner.obstacle(methods.kind.tune_below):
             remarks.print(f"Nothing is tuned: {obstacle}.")
         else:
@@ -65,15 +64,29 @@ def with_tuned_member(
     assert isinstance(joined, Joined)
     joined, architecture = joined.with_tuned_copy(numbers[-1], layers, model.config.architecture)
     vision_transformer(joined.backbones[-1]).load_state_dict(found[0], strict=False)
-    model, part = Classifier(joined, replace(model.config, architecture=architecture)), joined.parts()[-1]
-    more = training_examples(reader, model, f"{methods.name}: features", dtype)
-    return model, replace(
-        more,
+    grown, part = Classifier(joined, replace(model.config, architecture=architecture)), joined.parts()[-1]
+    member, rows = grown.with_members([part.member]), np.arange(len(examples.labels))
+    more = reader.features(member, "train", f"{methods.name}: tuned features", rows, dtype).cpu()
+    grown.config = replace(grown.config, plan=finest_plan([model, member], grown))
+    return grown, replace(
+        examples,
+        features=torch.cat([examples.features, more], 1),
+        scales=torch.cat([examples.scales, torch.ones(more.shape[1])]),
         parts={**examples.parts, part.name: part.columns},
-        text=examples.text,
-        joint=examples.joint,
         stand_ins={part.name: [found[1][1 - half] for half in HALF_OF_FOLD]},
     )
+
+
+def _tunable(joined: Joined, layers: int) -> list[int]:
+    """Members that are a ViT and nothing more, and that no labels have tuned before."""
+    return [
+        number
+        for number, (backbone, member) in enumerate(zip(joined.backbones, joined.members, strict=True))
+        if (vit := vision_transformer(backbone)) is not None
+        and len(vit.blocks) > layers
+        and set(vit.parameters()) == set(backbone.parameters())
+        and not member.tuned
+    ]
 
 
 class _Tuner:
@@ -82,7 +95,7 @@ class _Tuner:
         self._dtype = torch.float32 if dtype == torch.float16 else dtype  # which would need a loss scale
         halves, random = HALF_OF_FOLD[folds_of(examples, seed)], np.random.default_rng(seed)
         self._halves = [np.flatnonzero(halves == half) for half in (0, 1)]
-        self._sample = partial(even_sample, labels=examples.labels, size=MOST_IMAGES, random=random)
+        self._sample = partial(even_sample, labels=examples.labels, random=random)
 
     def obstacle(self, good_enough: float) -> str | None:
         examples = self._examples
@@ -102,7 +115,10 @@ class _Tuner:
         examples, device = self._examples, self._reader.processes.device
         frozen = Tail(vision_transformer(model.backbone.backbones[number]), layers).to(device).eval()
         columns = next(part.columns for part in model.backbone.parts() if part.member == number)
-        halves, tails = [np.sort(self._sample(half)) for half in self._halves], []
+        size = min(
+            MOST_IMAGES, TOKEN_BYTES // (4 * frozen.vit.patch_embed.num_patches * frozen.vit.embed_dim)
+        )
+        halves, tails = [np.sort(self._sample(half, size=size)) for half in self._halves], []
         stand_ins = torch.zeros(2, *examples.features[:, columns].shape)
         with progress_bar(True) as bar:
             read = partial(self._tokens, frozen, model, number, bar, f"{title}: tokens")

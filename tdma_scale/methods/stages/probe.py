@@ -12,8 +12,8 @@ class CrossValidatedProbe(StageKind):
 
     def __init__(self, tuned_layers: int = 0, tune_below: float = 90.0) -> None:
         """Where the balanced accuracy is under `tune_below`, it also tries a backbone with layers tuned."""
-        if tuned_layers < 0:
-            raise UserError(f"A probe's tuned_layers is 0 or more, not {tuned_layers}.")
+        if not isinstance(tuned_layers, int) or tuned_layers < 0:
+            raise UserError(f"A probe's tuned_layers is a whole number from 0, not {tuned_layers}.")
         self.tuned_layers, self.tune_below = tuned_layers, tune_below
 
     def compute(self, examples: Examples, seed: int) -> Probe:
