@@ -28,6 +28,7 @@ SHRINKAGES = (0.1, 0.03, 0.01, 0.003, 0.001, 0.0003)
 UNTRIED_SHRINKAGE = 0.01  # where no image can be held out
 MODEST_LOGIT = 2.0
 LEAST_GAIN = 0.02  # of the loss, for which more evidence is taken in
+LEAST_DROP = 0.01  # and in itself for a further part, which may cost a whole backbone
 MOST_PARTS = 3
 PLAIN_SHARE = 0.5  # of a head of several parts, that is the head of its best part and the text alone
 FEWEST_TO_MAP = 30  # classes; with fewer, a map from their texts was seen to cost accuracy
@@ -136,7 +137,8 @@ class _Search:
             found = {source: tried([*chosen, source]) for source in left}
             losses |= {source: (len(chosen), result[1]) for source, result in found.items()}
             best = min(found, key=lambda source: found[source][1])
-            if found[best][1] > (1 - LEAST_GAIN) * loss:
+            least_drop = LEAST_DROP if best in parts else 0
+            if found[best][1] > min((1 - LEAST_GAIN) * loss, loss - least_drop):
                 break
             chosen.append(best)
             split, loss = found[best]

@@ -64,12 +64,12 @@ def tune(
     chances, offsets = counts[labels] ** -0.5, (counts.log() / 2).to(device)
     steps, random = step_count(len(labels)), torch.Generator().manual_seed(seed)
     trained = [one for one in tail.parameters() if one.requires_grad]
-    optimizer = torch.optim.AdamW([{"params": trained}, {"params": head.parameters()}], fused=True)
+    optimizer = torch.optim.AdamW([{"params": trained}, {"params": list(head.parameters())}], fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, [RATE, HEAD_RATE], steps, pct_start=WARMUP)
     for _ in range(steps):
         rows = torch.multinomial(chances, min(BATCH, len(labels)), generator=random)
         logits = head(encode(tail, tokens[rows].to(device), dtype)) + offsets
-        cross_entropy(logits, labels[rows].to(device)).backward()  # type: ignore[no-untyped-call]
+        cross_entropy(logits, labels[rows].to(device)).backward()
         nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()

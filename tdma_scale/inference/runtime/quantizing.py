@@ -24,6 +24,7 @@ MOST_NOISE = {"int8": 0.1, "mixed": 0.015}
 PROBES = 2
 FEWEST_ROWS = 16  # a product with fewer takes no time, and its noise is not averaged away
 SAMPLED_ROWS = 32
+OUTSIZED = 10.0  # a row of so many times the median length would drown the mean of the others
 # Rounding each row to its own range costs a pass. It is for layers this noisy whose step it at least halves.
 NOISE_WORTH_A_PASS = 0.02
 LOPSIDED = 4.0  # rows are scaled to at most 1, and to no less than about -1 / LOPSIDED
@@ -105,7 +106,9 @@ class _Rewriter:
         for name, *tensors in zip(names, *runs, strict=True):
             rows = np.concatenate([tensor.reshape(-1, tensor.shape[-1]) for tensor in tensors])
             some = rows[:: max(1, len(rows) // SAMPLED_ROWS)].copy()
-            measured[name] = _Input(rows.min(0), rows.max(0), rows.mean(0), some)
+            lengths = np.linalg.norm(rows, axis=1)
+            mean = rows[lengths <= OUTSIZED * np.median(lengths)].mean(0)
+            measured[name] = _Input(rows.min(0), rows.max(0), mean, some)
         return measured
 
     def _rewrite(self, name: str, layers: list[_Linear], seen: _Input, most_noise: float) -> bool:
