@@ -217,8 +217,9 @@ class _Search:
         )
 
     def _features(self, part: str, fold: int) -> tuple[Tensor, ...]:
-        by_fold = self._examples.stand_ins.get(part)
-        return (by_fold[fold],) * 3 if by_fold and fold != ALL else self._scaled(part)
+        if by_fold := self._examples.stand_ins.get(part):  # which are not augmented, so neither is the part
+            return (self._scaled(part)[0] if fold == ALL else by_fold[fold],) * 3
+        return self._scaled(part)
 
     def _scale(self, part: str) -> tuple[Tensor, ...]:
         """The part's columns of the plain, the averaged and the varied features."""

@@ -9,6 +9,8 @@ import torch
 from PIL import Image
 
 from tdma_scale import fit, load_model
+from tdma_scale.engine.stages import computed, tuned_member
+from tdma_scale.errors import UserError
 from tdma_scale.probe import tuning
 from tdma_scale.probe.fitting import fit_probe, folds_of
 from tdma_scale.probe.folds import FOLDS
@@ -93,3 +95,25 @@ def test_tuning_on_labels_that_mean_nothing_is_cross_validated_as_chance(tmp_pat
     scores = fit("finetune_best", speckled(tmp_path, labelled_by_chance=True))["stages"]["head"]
     assert scores["cross_validated"]["all"] < 65
     assert "layers tuned" in (tmp_path / "run/head/result.json").read_text()
+
+
+@pytest.mark.parametrize("flip_average", [False, True])
+def test_stand_ins_that_learn_nothing_give_the_members_own_features(tmp_path, monkeypatch, flip_average):
+    monkeypatch.setattr(tuning, "RATE", 0)
+    seen = []
+    monkeypatch.setattr(
+        computed, "augmented_examples", lambda examples, *_: seen.append(examples) or examples
+    )
+    fit("finetune_best", speckled(tmp_path, labelled_by_chance=True) | {"model.flip_average": flip_average})
+    ((part, by_fold),) = seen[0].stand_ins.items()
+    for features in by_fold:
+        torch.testing.assert_close(features, seen[0].features[:, seen[0].parts[part]], atol=1e-4, rtol=0)
+
+
+def test_running_out_of_memory_while_tuning_names_the_remedy(tmp_path, monkeypatch):
+    def exhausted(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(tuned_member, "tune", exhausted)
+    with pytest.raises(UserError, match=r"Lower stages\.head\.train_options\.tuned_layers"):
+        fit("finetune_best", speckled(tmp_path, labelled_by_chance=True))

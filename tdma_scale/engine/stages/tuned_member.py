@@ -17,6 +17,8 @@ from rich.progress import Progress
 from torch import Tensor, nn
 
 from tdma_scale.data.loader import read_batches
+from tdma_scale.errors import UserError
+from tdma_scale.inference.examples import MOST_BYTES
 from tdma_scale.inference.reader import Reader, finest_plan
 from tdma_scale.inference.runtime.vit import vision_transformer
 from tdma_scale.model.backbones.from_joined import Joined, member_input
@@ -27,6 +29,7 @@ from tdma_scale.probe.fitting import Examples, fit_probe, folds_of
 from tdma_scale.probe.folds import FOLDS, Numbers, even_sample
 from tdma_scale.probe.tuning import BATCH, Tail, step_count, tune
 from tdma_scale.recipe.methods import StageMethods
+from tdma_scale.results.metrics import recalls
 from tdma_scale.terminal import progress_bar, remarks
 
 HALF_OF_FOLD = np.arange(FOLDS) % 2
@@ -53,10 +56,16 @@ def with_tuned_member(
     def tuned() -> Tuned | None:
         if not numbers:
             remarks.print(f"Nothing is tuned: no joined member is a plain ViT of over {layers} layers.")
-        elif obstacle := tuner.obstacle(methods.kind.tune_below):
+        elif obstacle := tuner.obstacle(methods.kind.tune_below, joined.members[numbers[-1]].widths[0]):
             remarks.print(f"Nothing is tuned: {obstacle}.")
         else:
-            return tuner.run(model, numbers[-1], layers, methods.name)
+            try:
+                return tuner.run(model, numbers[-1], layers, methods.name)
+            except torch.OutOfMemoryError as error:
+                raise UserError(
+                    f"The GPU ran out of memory while tuning {layers} layers. "
+                    f"Lower {methods.key}.train_options.tuned_layers."
+                ) from error
         return None
 
     if (found := reader.processes.on_main(tuned)) is None:
@@ -97,16 +106,17 @@ class _Tuner:
         self._halves = [np.flatnonzero(halves == half) for half in (0, 1)]
         self._sample = partial(even_sample, labels=examples.labels, random=random)
 
-    def obstacle(self, good_enough: float) -> str | None:
+    def obstacle(self, good_enough: float, width: int) -> str | None:
         examples = self._examples
         if min(map(len, self._halves)) < FEWEST_IMAGES:
             return "there are too few images, or groups of them"
         if examples.classes > MOST_IMAGES // 2:
             return f"there are over {MOST_IMAGES // 2} classes"
+        if 4 * len(examples.labels) * (examples.features.shape[1] + 3 * width) > MOST_BYTES:
+            return "its features and those of its two copies would pass the limit of 8 GiB"
         first = dict([next(iter(examples.parts.items()))])
         answers = fit_probe(replace(examples, parts=first), self._seed).answers.fair_only()
-        recalls = [answers.right[answers.labels == label].mean() for label in np.unique(answers.labels)]
-        balanced = 100 * sum(recalls) / max(1, len(recalls))
+        balanced = np.nanmean(recalls(answers, examples.classes)) if len(answers.labels) else 0
         return f"frozen features already give {balanced:.0f}%" if balanced >= good_enough else None
 
     @torch.no_grad()
