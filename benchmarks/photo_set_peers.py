@@ -1,6 +1,11 @@
-"""What a competent user would write for `train` and `test` folders. Each prints its balanced accuracy."""
+"""What a competent user would write for `train` and `test` folders. Each prints its balanced accuracy.
 
+AutoGluon's own environment runs this file too, so it imports nothing of ours.
+"""
+
+import itertools
 import sys
+import time
 from typing import Any
 
 import timm
@@ -10,11 +15,11 @@ from sklearn.metrics import balanced_accuracy_score
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
-EPOCHS = 8
+RATE, WARMUP = 1e-3, 0.2
 
 
-def scikit_learn(photos: str, quick: bool) -> float:
-    """Class-weighted logistic regression, on the backbone of `finetune.yaml`."""
+def scikit_learn(photos: str, seconds: float, quick: bool) -> float:
+    """Class-weighted logistic regression, on the backbone of `finetune.yaml`. It takes the time it needs."""
     import open_clip
 
     if quick:
@@ -29,27 +34,47 @@ def scikit_learn(photos: str, quick: bool) -> float:
     return float(balanced_accuracy_score(test.targets, head.predict(_outputs(network, test).numpy())))
 
 
-def timm_tuning(photos: str, quick: bool) -> float:
-    """All of an ImageNet ResNet-18, with the class prior in the loss."""
-    name, size, epochs = ("test_resnet", 32, 1) if quick else ("resnet18.a1_in1k", 224, EPOCHS)
+def timm_tuning(photos: str, seconds: float, quick: bool) -> float:
+    """All of an ImageNet ResNet-18, with the class prior in the loss, and a rate that ends with the time."""
+    name, size = ("test_resnet", 32) if quick else ("resnet18.a1_in1k", 224)
     torch.manual_seed(0)
     varied = timm.data.create_transform(size, is_training=True, scale=(0.5, 1), color_jitter=0)
     train = ImageFolder(f"{photos}/train", varied)
     test = ImageFolder(f"{photos}/test", timm.data.create_transform(size, crop_pct=1, crop_mode="squash"))
     network = timm.create_model(name, pretrained=not quick, num_classes=len(train.classes))
     network.to(memory_format=torch.channels_last)
-    batches, prior = (
-        DataLoader(train, 32, shuffle=True, drop_last=True),
-        torch.tensor(train.targets).bincount().log(),
-    )
-    optimizer = torch.optim.AdamW(network.parameters(), weight_decay=0.05)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, total_steps=epochs * len(batches))
-    for images, labels in (batch for _ in range(epochs) for batch in batches):
+    batches = DataLoader(train, 32, shuffle=True, drop_last=True)
+    prior = torch.tensor(train.targets).bincount().log()
+    optimizer, started = torch.optim.AdamW(network.parameters(), weight_decay=0.05), time.perf_counter()
+    for images, labels in itertools.chain.from_iterable(itertools.repeat(batches)):
+        if (done := (time.perf_counter() - started) / seconds) >= 1:
+            break
+        optimizer.param_groups[0]["lr"] = RATE * min(done / WARMUP, (1 - done) / (1 - WARMUP))
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(network(images) + prior, labels).backward()
         optimizer.step()
-        schedule.step()
     return float(balanced_accuracy_score(test.targets, _outputs(network, test).argmax(1)))
+
+
+def autogluon(photos: str, seconds: float, quick: bool) -> float:
+    """The quickest preset, with the weighted focal loss that its manual advises for imbalanced classes."""
+    import pandas as pd
+    from autogluon.multimodal import MultiModalPredictor
+
+    train, test = (
+        pd.DataFrame(ImageFolder(f"{photos}/{split}").samples, columns=["image", "label"])
+        for split in ("train", "test")
+    )
+    weights = 1 / train.label.value_counts().sort_index()
+    settings = {
+        "optim.loss_func": "focal_loss",
+        "optim.focal_loss.alpha": (weights / weights.mean()).tolist(),
+        "env.batch_size": 32,  # its 128 would leave a CPU only a few dozen steps
+        "env.per_gpu_batch_size": 32,
+    }
+    predictor = MultiModalPredictor("label", problem_type="multiclass", presets="medium_quality")
+    predictor.fit(train, time_limit=round(seconds), hyperparameters=settings)
+    return float(balanced_accuracy_score(test.label, predictor.predict(test[["image"]])))
 
 
 @torch.inference_mode()
@@ -58,5 +83,6 @@ def _outputs(network: Any, images: ImageFolder) -> torch.Tensor:
 
 
 if __name__ == "__main__":
-    peers = {peer.__name__: peer for peer in (scikit_learn, timm_tuning)}
-    print(100 * peers[sys.argv[1]](sys.argv[2], quick=len(sys.argv) > 3))
+    peers = {peer.__name__: peer for peer in (scikit_learn, timm_tuning, autogluon)}
+    name, photos, seconds, *quick = sys.argv[1:]
+    print(f"\n{100 * peers[name](photos, float(seconds), bool(quick))}")

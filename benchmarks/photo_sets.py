@@ -1,4 +1,8 @@
-"""Balanced accuracy on `test`, and the time of the whole commands, on each of the five photo sets."""
+"""Balanced accuracy on `test`, and the time of the whole commands, on each of the five photo sets.
+
+timm and AutoGluon train for as long as `finetune` took. With --json, figures that the file holds already are
+kept, so the same command goes on after a stop.
+"""
 
 import json
 import os
@@ -7,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from argparse import Namespace
 from pathlib import Path
 
 from benchmarks import photo_set_peers
@@ -14,8 +19,10 @@ from benchmarks.frozen import PHOTO_SETS, PROGRAM
 from benchmarks.harness import arguments, hardware, unpack
 
 RECIPES = ("finetune", "finetune_best")
-PEERS = ("scikit_learn", "timm_tuning")
+TIME_LIMITED = ("timm_tuning", "autogluon")
+ROWS = (*RECIPES, "scikit_learn", *TIME_LIMITED)
 QUICK = ["model={backbone: test_vit, pretrained: false}", "data.image_size=32"]
+Figures = dict[str, dict[str, dict[str, float]]]  # by row and set
 
 
 def ours(recipe: str, photos: Path, folder: Path, quick: bool) -> float:
@@ -25,10 +32,9 @@ def ours(recipe: str, photos: Path, folder: Path, quick: bool) -> float:
     return float(json.loads((folder / "run/results.json").read_text())["stages"]["head"]["balanced"])
 
 
-def peer(name: str, photos: Path, folder: Path, quick: bool) -> float:
-    return float(
-        _run(folder, sys.executable, "-P", photo_set_peers.__file__, name, photos, *["quick"] * quick)
-    )
+def peer(name: str, python: Path, photos: Path, folder: Path, seconds: float, quick: bool) -> float:
+    words = [name, photos, 1, "quick"] if quick else [name, photos, seconds]
+    return float(_run(folder, python, "-P", photo_set_peers.__file__, *words).split()[-1])
 
 
 def _run(folder: Path, *words: object) -> str:
@@ -40,29 +46,54 @@ def _run(folder: Path, *words: object) -> str:
     return done.stdout
 
 
+def measure(row: str, name: str, scratch: Path, found: Figures, options: Namespace) -> dict[str, float]:
+    allowed = found.get("finetune", {}).get(name, {}).get("seconds", 0)
+    if row in TIME_LIMITED and not allowed:
+        raise SystemExit(f"{row} gets the time that finetune took. Put finetune before it in --rows.")
+    photos = unpack(options.data, f"photo-sets-{name}", scratch) / "photo-sets" / name
+    folder, started = scratch / row / name, time.perf_counter()
+    if row in RECIPES:
+        score = ours(row, photos, folder, options.quick)
+    else:
+        python = options.autogluon.absolute() if row == "autogluon" else Path(sys.executable)
+        score = peer(row, python, photos, folder, allowed, options.quick)
+    return {"balanced": score, "seconds": time.perf_counter() - started}
+
+
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--sets", nargs="+", choices=PHOTO_SETS, default=PHOTO_SETS)
-    parser.add_argument("--rows", nargs="+", choices=RECIPES + PEERS, default=RECIPES + PEERS)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     parser.add_argument("--keep", type=Path, help="a new folder in which to leave the runs")
+    parser.add_argument(
+        "--autogluon", type=Path, metavar="PYTHON", help="of an environment with autogluon.multimodal"
+    )
     options = parser.parse_args()
-    print(hardware(options.device))
-    print(f"| | {' | '.join(options.sets)} | mean |\n| --- |{' ---: |' * (len(options.sets) + 1)}")
-    found: dict[str, dict[str, dict[str, float]]] = {}
+    machine = hardware(options.device)
+    found: Figures = {}
+    if options.json and options.json.exists():
+        earlier = json.loads(options.json.read_text())
+        if (earlier["hardware"], earlier.get("quick")) != (machine, options.quick):
+            raise SystemExit(f"{options.json} is of another machine or size. Name a new file.")
+        found = earlier["rows"]
+    print(f"{machine}\n| | {' | '.join(options.sets)} | mean |\n| --- |{' ---: |' * (len(options.sets) + 1)}")
     with tempfile.TemporaryDirectory() as temporary:
         scratch = options.keep.absolute() if options.keep else Path(temporary)
         for row in options.rows:
+            if row == "autogluon" and not options.autogluon:
+                print("AutoGluon needs older libraries than ours. Name its environment with --autogluon.")
+                continue
             print(f"| {row} |", end="")
+            cells = found.setdefault(row, {})
             for name in options.sets:
-                photos = unpack(options.data, f"photo-sets-{name}", scratch) / "photo-sets" / name
-                started = time.perf_counter()
-                score = (ours if row in RECIPES else peer)(row, photos, scratch / row / name, options.quick)
-                seconds = time.perf_counter() - started
-                found.setdefault(row, {})[name] = {"balanced": score, "seconds": seconds}
-                print(f" {score:.1f} ({seconds:.0f} s) |", end="", flush=True)
-            print(f" {statistics.fmean(one['balanced'] for one in found[row].values()):.1f} |")
-    if options.json:
-        options.json.write_text(json.dumps({"hardware": hardware(options.device), "rows": found}))
+                cells[name] = cells.get(name) or measure(row, name, scratch, found, options)
+                print(
+                    f" {cells[name]['balanced']:.1f} ({cells[name]['seconds']:.0f} s) |", end="", flush=True
+                )
+                if options.json:
+                    whole = {"hardware": machine, "quick": options.quick, "rows": found}
+                    options.json.write_text(json.dumps(whole))
+            print(f" {statistics.fmean(cells[name]['balanced'] for name in options.sets):.1f} |")
 
 
 if __name__ == "__main__":
