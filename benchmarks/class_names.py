@@ -17,6 +17,13 @@ from tdma_scale.text.bank import load_bank
 
 WORDS = {"encoder": "hf-hub:timm/ViT-B-16-SigLIP2", "templates": ["a photo of a {}"]}
 ATTRIBUTES = ["red colored", "white colored", "small sized", "big sized"]
+ALL = 10**9
+CASES = {  # the most images in a class of the rarest third, and in any other
+    "All images": (ALL, ALL),
+    "The rarest third with one image": (1, ALL),
+    "The rarest third with no image": (0, ALL),
+    "Every class with one image": (1, 1),
+}
 
 
 def variants(examples: Examples, deltas: torch.Tensor, seed: int) -> Iterator[tuple[str, Examples]]:
@@ -36,24 +43,25 @@ def recalls(photos: PhotoSet, examples: Examples, seed: int) -> np.ndarray:
     return 100 * np.bincount(labels, right) / np.bincount(labels)
 
 
+def thinned(photos: PhotoSet, rare_most: int, others_most: int, seed: int) -> Examples:
+    """Each repeat has a seed of its own for the folds, and for the choice of images."""
+    labels, rare = photos.train.labels, np.isin(np.arange(len(photos.names)), photos.rarest_third())
+    most, random = np.where(rare, rare_most, others_most), np.random.default_rng(seed)
+    return photos.only(np.sort(at_most(np.arange(len(labels)), labels, most, random)))
+
+
 def main() -> None:
     sets, tables = kept_sets(__doc__), defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for name, photos in sets.items():
-        deltas = load_bank(photos.names, attributes=ATTRIBUTES, **WORDS).deltas
-        labels, rare = photos.train.labels, photos.rarest_third()
-        # Each repeat has a seed of its own for the folds, and for the choice of images.
-        for (title, left), seed in product(
-            {"all images": len(labels), "one image": 1, "no image": 0}.items(), SEEDS
-        ):
-            most = np.where(np.isin(np.arange(len(photos.names)), rare), left, len(labels))
-            rows = np.sort(at_most(np.arange(len(labels)), labels, most, np.random.default_rng(seed)))
-            for variant, examples in variants(photos.only(rows), deltas, seed):
-                if left or variant == "the names":
+        deltas, rare = load_bank(photos.names, attributes=ATTRIBUTES, **WORDS).deltas, photos.rarest_third()
+        for (title, most), seed in product(CASES.items(), SEEDS):
+            for variant, examples in variants(thinned(photos, *most, seed), deltas, seed):
+                if min(most) or variant == "the names":
                     found = recalls(photos, examples, seed)
                     tables[f"{title}: all classes"][variant][name].append(found.mean())
                     tables[f"{title}: the rarest third"][variant][name].append(found[rare].mean())
     for title, rows in tables.items():
-        print(f"The rarest third with {title}")
+        print(title)
         print_table(sets, rows)
 
 

@@ -14,10 +14,14 @@ from tdma_scale.probe.gaussian import Spread
 
 DISCRIMINANT = torch.tensor([1.0, 0, 0, 0, 0, 0])  # the weights of `from_images` that are plain LDA
 ONE_RIDGE = 4  # its first terms, which use the shrinkage as it is given
+RARITY, NO_IMAGE = 2, 3  # its constant terms: 1 / (1 + images), and 1 for a class with no image
+ZERO_SHOT = [0, 2]  # the terms of `from_joint_text` whose sum is the zero-shot logit
 FINER = 0.1  # of the shrinkage, for a second discriminant
 PULL_SHRINKAGE = 0.003
 MAP_RIDGE = 0.3
 PAIRINGS, BY_CHANCE = 500, 0.01
+FEWEST_TO_PAIR = 5  # classes; with fewer, the best of all pairings is no rare event
+BEYOND_CHANCE = 4.0  # standard deviations of the cosine that random directions would give
 
 
 @dataclass(frozen=True)
@@ -73,10 +77,12 @@ def from_images(spread: Spread, shrinkage: float, means: Tensor, counts: Tensor)
 def from_joint_text(spread: Spread, means: Tensor, counts: Tensor, text: Tensor) -> Evidence:
     """Where the text lies in the features' space: zero-shot logits, and each class's mean moved along it.
 
-    The first's last term undoes the centring. The second discounts the ways in which images vary anyhow.
+    The first's third term undoes the centring, and its last makes up for having no name. The second
+    discounts the ways in which images vary anyhow.
     """
     ones, rarity, length = torch.ones_like(counts), 1 / (1 + counts), spread.total**0.5
-    zero_shot = _direction(text / length, [ones, rarity], [0 * ones, 0 * ones, text @ spread.centre / length])
+    constants = [0 * ones, 0 * ones, text @ spread.centre / length, 1 - text.any(1).float()]
+    zero_shot = _direction(text / length, [ones, rarity], constants)
     solved, means = (
         spread.solve(length * text, PULL_SHRINKAGE),
         (means - spread.centre) * (counts > 0)[:, None],
@@ -101,17 +107,22 @@ def names_fit(means: Tensor, text: Tensor) -> bool:
 
     The loss cannot tell: with few classes, some weighting of any directions at all will lower it.
     """
-    products, random = ((means - means.mean(0)) @ text.T).numpy(), np.random.default_rng(0)
-    rows = np.arange(len(means))
+    if len(means) < 2:
+        return False
+    means, text = means - means.mean(0), text - text.mean(0)
+    products, rows, random = (means @ text.T).numpy(), np.arange(len(means)), np.random.default_rng(0)
+    by_chance = float(means.norm() * text.norm()) / ((len(rows) - 1) * means.shape[1]) ** 0.5
+    if len(rows) < FEWEST_TO_PAIR and products.trace() <= BEYOND_CHANCE * by_chance:
+        return False
     others = [products[rows, random.permutation(rows)].sum() for _ in range(PAIRINGS)]
     return bool(np.mean(np.greater(others, products[rows, rows].sum())) <= BY_CHANCE)
 
 
 def centred_text(embeddings: Tensor) -> Tensor:
-    """What sets each class's text apart from the others', at a mean length of 1."""
-    unit = torch.nn.functional.normalize(embeddings)
-    centred = unit - unit.mean(0)
-    return centred.div(centred.norm(dim=1).mean().clamp_min(1e-6))
+    """What sets each class's text apart from the others', at a mean length of 1. Zeros stand for no name."""
+    unit, named = torch.nn.functional.normalize(embeddings), embeddings.any(1)
+    centred = (unit - unit[named].mean(0)) * named[:, None]
+    return centred.div(centred[named].norm(dim=1).mean().clamp_min(1e-6))
 
 
 def _direction(vectors: Tensor, scales: list[Tensor], constants: list[Tensor]) -> Direction:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tdma_scale.probe import untried
 from tdma_scale.probe.evidence import (
     DISCRIMINANT,
     ONE_RIDGE,
@@ -25,8 +26,6 @@ from tdma_scale.probe.weighing import weigh
 from tdma_scale.results.predictions import Predictions
 
 SHRINKAGES = (0.1, 0.03, 0.01, 0.003, 0.001, 0.0003)
-UNTRIED_SHRINKAGE = 0.01  # where no image can be held out
-MODEST_LOGIT = 2.0
 LEAST_GAIN = 0.02  # of the loss, for which more evidence is taken in
 LEAST_DROP = 0.01  # and in itself for a further part, which may cost a whole backbone
 MOST_PARTS = 3
@@ -47,7 +46,7 @@ class Examples:
     classes: int
     parts: Mapping[str, slice]  # the columns that are tried together, by name
     scales: Tensor  # each column is divided by its own
-    text: Tensor | None = None  # each class's embedding
+    text: Tensor | None = None  # each class's embedding, or zeros if its name is a code
     joint: bool = False  # whether the text lies in the space of the first part
     # With a feature augmentation: each row's mean over its draws, and one draw.
     augmented: tuple[Tensor, Tensor] | None = None
@@ -89,7 +88,7 @@ class _Search:
         self._first = next(iter(examples.parts))
         self._spreads: dict[tuple[str, int], Spread] = {}
         self._scaled = lru_cache(1)(self._scale)
-        self._shrinkages = dict.fromkeys(examples.parts, UNTRIED_SHRINKAGE)
+        self._shrinkages = dict.fromkeys(examples.parts, untried.SHRINKAGE)
 
     def run(self) -> Probe:
         weights, compared = self._choose() if self._trials else (self._untried(), [])
@@ -108,9 +107,17 @@ class _Search:
         return Probe(*self._head(weights, ALL), answers, compared)
 
     def _untried(self) -> dict[str, Tensor]:
-        """Plain discriminant analysis. Nothing shows how sure it may be, so it is kept modest."""
-        nearness = self._evidence(self._first, ALL, self._trusted).directions[0].constants[0].abs().mean()
-        return {self._first: DISCRIMINANT * (MODEST_LOGIT / nearness).clamp_max(1)}
+        examples, first, taught = self._examples, self._first, self._trusted
+        features, images = self._scaled(first)[0], self._evidence(first, ALL, taught)
+        distance = untried.held_out_distance(features, examples.labels, self._folds, taught)
+        weights = untried.image_weights(images, distance)
+        if not (examples.joint and self._may_use_text()):
+            return {first: weights}
+        means, counts = class_means(features, examples.labels, taught, examples.classes)
+        text, seen = self._evidence(TEXT, ALL, taught), counts > 0
+        return dict(
+            zip((first, TEXT), untried.with_text(weights, images, text, means[seen], seen), strict=True)
+        )
 
     def _choose(self) -> tuple[dict[str, Tensor], list[dict[str, object]]]:
         """Take the best part, and then whatever lowers the loss most, for as long as something does."""
@@ -161,9 +168,11 @@ class _Search:
     def _may_use_text(self) -> bool:
         examples, features = self._examples, self._scaled(self._first)[0]
         means, counts = class_means(features, examples.labels, self._trusted, examples.classes)
-        seen = counts.nonzero()[:, 0]
-        if examples.text is None or not examples.joint:
-            return examples.text is not None and len(seen) >= FEWEST_TO_MAP
+        if examples.text is None:
+            return False
+        seen = ((counts > 0) & examples.text.any(1)).nonzero()[:, 0]
+        if not examples.joint:
+            return len(seen) >= FEWEST_TO_MAP
         seen = seen[:: 1 + len(seen) // MOST_TO_PAIR]
         return names_fit(means[seen], centred_text(examples.text)[seen])
 
@@ -189,8 +198,10 @@ class _Search:
             more, offset = self._evidence(source, fold, taught).head(own)
             weight[:, self._columns(source)] += more
             bias += offset
-        if TEXT not in weights:
-            bias[torch.from_numpy(examples.labels[taught]).bincount(minlength=examples.classes) == 0] = NEVER
+        known = torch.from_numpy(examples.labels[taught]).bincount(minlength=examples.classes) > 0
+        if TEXT in weights and examples.text is not None:
+            known |= examples.text.any(1)
+        bias[~known] = NEVER
         return weight / examples.scales, bias
 
     def _terms(self, source: str, trials: list[Trial]) -> Tensor:

@@ -57,7 +57,10 @@ class Predictions:
         return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def fair_rows(self) -> NDArray[np.int64]:
-        return np.arange(len(self.labels)) if self.fair is None else np.flatnonzero(self.fair)
+        """None at all if they are of one class, since always giving that answer would seem perfect."""
+        if self.fair is None:
+            return np.arange(len(self.labels))
+        return np.flatnonzero(self.fair & (len(np.unique(self.labels[self.fair])) > 1))
 
     def fair_only(self) -> "Predictions":
         return self.rows(self.fair_rows())

@@ -10,7 +10,7 @@ def suspects(answers: Predictions) -> list[tuple[int, int, float]]:
 
     The answers take all classes to be equally common, so a label is never in doubt for being rare.
     """
-    rows = np.intersect1d(np.flatnonzero(~answers.right), answers.fair_rows())
+    rows = np.flatnonzero(~answers.right if answers.fair is None else ~answers.right & answers.fair)
     odds = answers.confidence[rows] / answers.chance_of(answers.labels)[rows].astype(np.float64).clip(
         min=1e-300
     )

@@ -148,3 +148,48 @@ def test_planted_labels_come_first_and_a_lone_image_is_no_suspect(noise):
     rows = [row for row, _, _ in suspects(audited_answers(examples))]
     assert set(planted) <= set(rows[:18])
     assert max(rows) < sum(TAIL[:8])
+
+
+@pytest.mark.parametrize("counts", [[1] * 7, [31, 1, 1, 1, 1], [31, 1, 1, 0]])
+def test_names_help_where_no_fold_can_be_asked(counts):
+    gains = []
+    for seed in range(7):
+        world = World(len(counts), seed, noise=2.0)
+        world.text -= world.text.mean(1, keepdim=True)  # as in a joint space, it favours no class by itself
+        examples = world.examples(counts, world.text)
+        plain, told = (
+            world.recalls(fit_probe(replace(examples, text=text), 0)) for text in (None, world.text)
+        )
+        gains.append(told.mean() - plain.mean())
+    assert np.mean(gains) > 3
+
+
+@pytest.mark.parametrize("classes", [2, 3, 4, 5, 9])
+def test_meaningless_names_seldom_fit_and_true_ones_do(classes):
+    def fits(seed, other):
+        means = torch.tensor(World(classes, seed).means).float()
+        return evidence.names_fit(means, evidence.centred_text(World(classes, other).text))
+
+    assert sum(fits(seed, seed + 500) for seed in range(100)) <= 3
+    assert sum(fits(seed, seed) for seed in range(20)) >= 16
+
+
+def test_a_class_with_no_image_and_no_name_is_never_answered():
+    world = World(10)
+    world.text[[1, 9]] = 0
+    found = world.recalls(fit_probe(world.examples([*TAIL[:8], 0, 0], world.text), 0))
+    assert found[9] == 0
+    assert min(found[1], found[8]) > 40
+
+
+def test_cross_validation_of_one_class_gives_no_score():
+    answers = fit_probe(World(2).examples([30, 1]), 0).answers
+    assert (answers.fair.sum(), len(answers.fair_rows())) == (30, 0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_lone_image_beside_one_common_class_is_found_about_as_often(seed):
+    world = World(2, seed, noise=2.5)
+    common, lone = np.mean([world.recalls(fit_probe(world.examples([61, 1]), 0)) for _ in range(9)], 0)
+    assert lone > 55
+    assert common > 55

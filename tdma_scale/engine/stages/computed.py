@@ -76,6 +76,10 @@ def probe_head(
     lost = [name.id for name, bias in zip(model.config.classes, probe.bias, strict=True) if bias == NEVER]
     if lost and reader.processes.is_main:
         remarks.print(f"With no image and no useful name, these classes are never answered: {some(lost)}.")
+    unscored = np.setdiff1d(examples.labels, probe.answers.labels[probe.answers.fair])
+    if len(unscored) and reader.processes.is_main:
+        names = some([model.config.classes[label].id for label in unscored])
+        remarks.print(f"Cross-validation cannot score classes of one image or one group: {names}.")
     return Outcome(model, state, probe=probe, features=examples.features[:, first])
 
 

@@ -15,7 +15,7 @@ from tdma_scale.runs.banks import recipe_bank
 from tdma_scale.shards.format.manifest import ClassName
 from tdma_scale.terminal import remarks
 from tdma_scale.text.bank import Bank
-from tdma_scale.text.class_texts import checked_class_texts
+from tdma_scale.text.class_texts import checked_class_texts, is_meaningful
 
 
 class ClassTexts:
@@ -33,7 +33,7 @@ class ClassTexts:
         return self._processes.on_main(lambda: self._own_bank)
 
     def embeddings(self) -> Tensor | None:
-        """Each class's text, or None if the recipe has no encoder or the names mean nothing to one."""
+        """Each class's text, with zeros for a code. None without an encoder, or if most names are codes."""
 
         def embeddings() -> Tensor | None:
             if self.settings.encoder == NO_ENCODER:
@@ -45,7 +45,7 @@ class ClassTexts:
                     "The class names are not words, so they are not used. See --class-names of `shard`."
                 )
                 return None
-            return self._embeddings()
+            return self._embeddings() * torch.tensor([[is_meaningful(name.text)] for name in self._classes])
 
         return self._processes.on_main(embeddings)
 

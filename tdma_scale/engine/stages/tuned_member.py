@@ -116,7 +116,9 @@ class _Tuner:
             return "its features and those of its two copies would pass the limit of 8 GiB"
         first = dict([next(iter(examples.parts.items()))])
         answers = fit_probe(replace(examples, parts=first), self._seed).answers.fair_only()
-        balanced = np.nanmean(recalls(answers, examples.classes)) if len(answers.labels) else 0
+        if not len(answers.labels):
+            return "cross-validation has too few classes to judge it by"
+        balanced = np.nanmean(recalls(answers, examples.classes))
         return f"frozen features already give {balanced:.0f}%" if balanced >= good_enough else None
 
     @torch.no_grad()
