@@ -15,7 +15,7 @@ from sklearn.metrics import balanced_accuracy_score
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
-RATE, WARMUP = 1e-3, 0.2
+RATE, HEAD_RATE, WARMUP = 1e-3, 2e-2, 0.1  # a new head has far to go in a few hundred steps
 
 
 def scikit_learn(photos: str, seconds: float, quick: bool) -> float:
@@ -45,11 +45,14 @@ def timm_tuning(photos: str, seconds: float, quick: bool) -> float:
     network.to(memory_format=torch.channels_last)
     batches = DataLoader(train, 32, shuffle=True, drop_last=True)
     prior = torch.tensor(train.targets).bincount().log()
-    optimizer, started = torch.optim.AdamW(network.parameters(), weight_decay=0.05), time.perf_counter()
+    body = [weights for name, weights in network.named_parameters() if not name.startswith("fc.")]
+    groups = [{"params": body, "peak": RATE}, {"params": list(network.fc.parameters()), "peak": HEAD_RATE}]
+    optimizer, started = torch.optim.AdamW(groups, weight_decay=0.05, fused=True), time.perf_counter()
     for images, labels in itertools.chain.from_iterable(itertools.repeat(batches)):
         if (done := (time.perf_counter() - started) / seconds) >= 1:
             break
-        optimizer.param_groups[0]["lr"] = RATE * min(done / WARMUP, (1 - done) / (1 - WARMUP))
+        for group in optimizer.param_groups:
+            group["lr"] = group["peak"] * min(done / WARMUP, (1 - done) / (1 - WARMUP))
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(network(images) + prior, labels).backward()
         optimizer.step()

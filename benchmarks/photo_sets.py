@@ -1,7 +1,8 @@
 """Balanced accuracy on `test`, and the time of the whole commands, on each of the five photo sets.
 
 timm and AutoGluon train for as long as `finetune` took. With --json, figures that the file holds already are
-kept, so the same command goes on after a stop.
+kept, so the same command goes on after a stop. All runs on the CPU. A model that is not downloaded yet
+would add that to its first time, so run --sets leaves once before.
 """
 
 import json
@@ -13,6 +14,8 @@ import tempfile
 import time
 from argparse import Namespace
 from pathlib import Path
+
+import torch
 
 from benchmarks import photo_set_peers
 from benchmarks.frozen import PHOTO_SETS, PROGRAM
@@ -26,7 +29,7 @@ Figures = dict[str, dict[str, dict[str, float]]]  # by row and set
 
 
 def ours(recipe: str, photos: Path, folder: Path, quick: bool) -> float:
-    """From the folder of photos and an empty cache. Only the download of the weights is left out."""
+    """From the folder of photos and an empty cache."""
     _run(folder, PROGRAM, "shard", photos, "data")
     _run(folder, PROGRAM, "train", recipe, "data.root=data", "output=run", *QUICK * quick)
     return float(json.loads((folder / "run/results.json").read_text())["stages"]["head"]["balanced"])
@@ -39,7 +42,7 @@ def peer(name: str, python: Path, photos: Path, folder: Path, seconds: float, qu
 
 def _run(folder: Path, *words: object) -> str:
     folder.mkdir(parents=True, exist_ok=True)
-    environment = os.environ | {"TDMA_SCALE_CACHE": str(folder / "cache")}
+    environment = os.environ | {"TDMA_SCALE_CACHE": str(folder / "cache"), "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(list(map(str, words)), cwd=folder, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"{' '.join(map(str, words))} failed:\n{done.stderr}")
@@ -51,7 +54,9 @@ def measure(row: str, name: str, scratch: Path, found: Figures, options: Namespa
     if row in TIME_LIMITED and not allowed:
         raise SystemExit(f"{row} gets the time that finetune took. Put finetune before it in --rows.")
     photos = unpack(options.data, f"photo-sets-{name}", scratch) / "photo-sets" / name
-    folder, started = scratch / row / name, time.perf_counter()
+    if (folder := scratch / row / name).exists():
+        raise SystemExit(f"{folder} holds earlier work, which would shorten the time. Delete it.")
+    started = time.perf_counter()
     if row in RECIPES:
         score = ours(row, photos, folder, options.quick)
     else:
@@ -69,7 +74,7 @@ def main() -> None:
         "--autogluon", type=Path, metavar="PYTHON", help="of an environment with autogluon.multimodal"
     )
     options = parser.parse_args()
-    machine = hardware(options.device)
+    machine = hardware(torch.device("cpu"))
     found: Figures = {}
     if options.json and options.json.exists():
         earlier = json.loads(options.json.read_text())

@@ -1,3 +1,4 @@
+import gc
 import os
 import tarfile
 from pathlib import Path
@@ -33,6 +34,17 @@ def own_bank_cache(tmp_path_factory):
 def seeded():
     """So that no test depends on which ran before it."""
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def short_collections():
+    """Every stage ends with a garbage collection, which would walk through all that has been imported."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports what it cannot free
 
 
 @pytest.fixture(scope="session")

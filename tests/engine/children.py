@@ -1,5 +1,6 @@
 """Ranks, and processes to kill. They start from one that has done the imports, so each takes a moment."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -24,6 +25,7 @@ from tests.training import free_port
 
 CHILDREN = multiprocessing.get_context("forkserver")
 CHILDREN.set_forkserver_preload([__name__])
+gc.freeze()  # or each child's collections would walk, and so copy, all that is imported
 
 
 def zero(level):

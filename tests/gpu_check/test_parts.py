@@ -1,7 +1,6 @@
 """The reduced `make gpu-check` passes, and each of its parts fails on a planted fault."""
 
 import argparse
-import gc
 import shutil
 
 import pytest
@@ -27,9 +26,7 @@ def lab(tmp_path_factory):
     options = argparse.Namespace(device=torch.device("cpu"), quick=True, data=None)
     made = Lab(options, tmp_path_factory.mktemp("lab"))
     made.reference({})  # before any fault is planted
-    gc.freeze()  # or collecting among all that is imported would take half of each run's time
-    yield made
-    gc.unfreeze()
+    return made
 
 
 def check(lab, part, name):
