@@ -56,17 +56,18 @@ def with_tuned_member(
     def tuned() -> Tuned | None:
         if not numbers:
             remarks.print(f"Nothing is tuned: no joined member is a plain ViT of over {layers} layers.")
-        elif obstacle := tuner.obstacle(methods.kind.tune_below, joined.members[numbers[-1]].widths[0]):
+            return None
+        assert isinstance(joined, Joined)
+        if obstacle := tuner.obstacle(methods.kind.tune_below, joined.members[numbers[-1]].widths[0]):
             remarks.print(f"Nothing is tuned: {obstacle}.")
-        else:
-            try:
-                return tuner.run(model, numbers[-1], layers, methods.name)
-            except torch.OutOfMemoryError as error:
-                raise UserError(
-                    f"The GPU ran out of memory while tuning {layers} layers. "
-                    f"Lower {methods.key}.train_options.tuned_layers."
-                ) from error
-        return None
+            return None
+        try:
+            return tuner.run(model, numbers[-1], layers, methods.name)
+        except torch.OutOfMemoryError as error:
+            raise UserError(
+                f"The GPU ran out of memory while tuning {layers} layers. "
+                f"Lower {methods.key}.train_options.tuned_layers."
+            ) from error
 
     if (found := reader.processes.on_main(tuned)) is None:
         return model, examples
