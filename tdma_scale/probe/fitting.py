@@ -166,10 +166,11 @@ class _Search:
         return {source: sharpness * own for source, own in split.items()}, compared
 
     def _may_use_text(self) -> bool:
-        examples, features = self._examples, self._scaled(self._first)[0]
-        means, counts = class_means(features, examples.labels, self._trusted, examples.classes)
+        examples = self._examples
         if examples.text is None:
             return False
+        features = self._scaled(self._first)[0]
+        means, counts = class_means(features, examples.labels, self._trusted, examples.classes)
         seen = ((counts > 0) & examples.text.any(1)).nonzero()[:, 0]
         if not examples.joint:
             return len(seen) >= FEWEST_TO_MAP
