@@ -7,6 +7,7 @@ from tdma_scale import register
 from tdma_scale.errors import UserError
 from tdma_scale.methods.stages.kind import StageKind
 from tdma_scale.model.backbones.building import trial_pass
+from tdma_scale.model.backbones.small_nets import WinogradConv2d
 from tdma_scale.model.heads import TrainedHead
 
 
@@ -56,7 +57,7 @@ def _adaptable_layers(backbone: nn.Module) -> list[str]:
     plain = {
         module: name
         for name, module in backbone.named_modules()
-        if type(module) is nn.Linear or (type(module) is nn.Conv2d and module.groups == 1)
+        if type(module) is nn.Linear or (type(module) in (nn.Conv2d, WinogradConv2d) and module.groups == 1)
     }
     called: set[nn.Module] = set()
     hooks = [module.register_forward_pre_hook(lambda module, _: called.add(module)) for module in plain]

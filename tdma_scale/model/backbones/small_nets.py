@@ -2,12 +2,26 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from tdma_scale import register
 from tdma_scale.errors import UserError
+from tdma_scale.kernels.cpu.convolution import winograd_convolution, winograd_pays
 
 _ACTIVATIONS = {"relu": nn.ReLU, "silu": nn.SiLU}
+
+
+class WinogradConv2d(nn.Conv2d):
+    """Quicker to train on a CPU, where its shape allows. Otherwise it is the plain layer, as exports need."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        shape = self.kernel_size, self.stride, self.padding, self.dilation, self.groups, self.padding_mode
+        fits = shape == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros") and self.bias is None
+        eager_training = self.training and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        if fits and eager_training and winograd_pays(maps):
+            return winograd_convolution(maps, self.weight)
+        return super().forward(maps)
 
 
 def _convolution(
@@ -15,7 +29,7 @@ def _convolution(
 ) -> nn.Sequential:
     # Pooling first leaves the norm and the activation a quarter of the pixels.
     return nn.Sequential(
-        nn.Conv2d(inputs, outputs, side, padding=side // 2, bias=False),
+        WinogradConv2d(inputs, outputs, side, padding=side // 2, bias=False),
         nn.MaxPool2d(2) if pool else nn.Identity(),
         nn.BatchNorm2d(outputs),
         _ACTIVATIONS[activation](inplace=True),
@@ -45,6 +59,8 @@ class ConvNet(nn.Module):
     """A plain net that trains in minutes on a CPU. The first `pools` stages halve the image.
 
     With `features`, a last 1×1 convolution gives that many, for a ninth of the cost of one more stage.
+    Several `experts` share the first `shared` stages, and each has the rest to itself. Their features stand
+    side by side, divided by their number, so that a linear head gives the mean of their votes.
     """
 
     def __init__(
@@ -54,24 +70,38 @@ class ConvNet(nn.Module):
         pools: int = 3,
         features: int = 0,
         activation: str = "relu",
+        experts: int = 1,
+        shared: int = 2,
     ) -> None:
         super().__init__()
         if activation not in _ACTIVATIONS:
             raise UserError(f"The activation of convnet is {' or '.join(_ACTIVATIONS)}, not {activation!r}.")
-        self.num_features = features or widths[-1]
-        self.feature_info = [{"module": f"stages.{depth}"} for depth in range(len(widths))]
-        counts = [*residuals, *[0] * len(widths)]
-        self.stages = nn.Sequential(
-            *(
-                ConvStage(inputs, outputs, counts[depth], depth < pools, activation)
-                for depth, (inputs, outputs) in enumerate(zip((3, *widths), widths, strict=False))
+        if experts < 1 or (experts > 1 and not 0 < shared < len(widths)):
+            raise UserError("convnet needs one expert, or several that share some stages but not all.")
+        counts, inputs = [*residuals, *[0] * len(widths)], (3, *widths)
+
+        def stages(depths: range) -> nn.Sequential:
+            return nn.Sequential(
+                *(ConvStage(inputs[at], widths[at], counts[at], at < pools, activation) for at in depths)
             )
+
+        def widening() -> nn.Module:
+            return _convolution(widths[-1], features, activation, side=1) if features else nn.Identity()
+
+        trunk = shared if experts > 1 else len(widths)
+        self.num_features = experts * (features or widths[-1])
+        self.feature_info = [{"module": f"stages.{depth}"} for depth in range(trunk)]
+        self.stages = stages(range(trunk))
+        self.widening = widening() if experts == 1 else nn.Identity()
+        self.experts = nn.ModuleList(
+            stages(range(trunk, len(widths))).append(widening()) for _ in range(experts if experts > 1 else 0)
         )
-        self.widening = _convolution(widths[-1], features, activation, side=1) if features else nn.Identity()
 
     def forward(self, images: Tensor) -> Tensor:
         maps: Tensor = self.widening(self.stages(images))
-        return maps.mean((2, 3))
+        if not self.experts:
+            return maps.mean((2, 3))
+        return torch.cat([expert(maps).mean((2, 3)) for expert in self.experts], 1) / len(self.experts)
 
 
 class BasicBlock(nn.Module):
