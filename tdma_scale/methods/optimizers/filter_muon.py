@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from timm.optim.muon import zeropower_via_newtonschulz
 from torch import Tensor
 
 from tdma_scale import register
@@ -48,9 +47,23 @@ class FilterMuon(torch.optim.SGD):
         velocity = state["momentum_buffer"].mul_(self.filter_momentum).add_(gradient)
         # Channels last, as the trainer keeps them. The order of the columns does not change the result.
         ahead = gradient.add(velocity, alpha=self.filter_momentum).permute(0, 2, 3, 1)
-        dtype = torch.bfloat16 if filters.is_cuda else torch.float32  # most CPUs only emulate bfloat16
-        direction = zeropower_via_newtonschulz(ahead.flatten(1), _ITERATIONS, [_QUINTIC], dtype=dtype)
+        direction = orthogonalized(ahead.flatten(1))
         norm = filters.norm()
         size = share * norm / min(direction.shape) ** 0.5
         filters.addcmul_(direction.reshape(ahead.shape).permute(0, 3, 1, 2), -size)
         filters.mul_(norm / filters.norm().clamp_min(1e-30))
+
+
+def orthogonalized(matrix: Tensor) -> Tensor:
+    """Muon's Newton-Schulz iterations, done on the Gram matrix, which is far smaller than the filters."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalized(matrix.T).T
+    unit = matrix / matrix.norm().clamp_min(1e-30)
+    gram, factors = unit @ unit.T, []
+    for iteration in range(1, _ITERATIONS + 1):
+        factors.append(factor := torch.addmm(gram, gram, gram, beta=_QUINTIC[1], alpha=_QUINTIC[2]))
+        factor.diagonal().add_(_QUINTIC[0])
+        if iteration < _ITERATIONS:
+            gram = factor @ gram @ factor
+    product: Tensor = torch.linalg.multi_dot([*reversed(factors), unit])
+    return product
