@@ -24,3 +24,5 @@ stages:
     warmup: 0.1
     logit_adjustment: 1.2
     text_anchor: 2.0
+  blend:
+    train: discriminant

@@ -16,7 +16,7 @@ def benchmark(name, folder):
     return json.loads((folder / "out.json").read_text())
 
 
-@pytest.mark.parametrize("name", ["loading", "planning"])
+@pytest.mark.parametrize("name", ["convolution", "loading", "planning"])
 def test_a_benchmark_reports_rows(name, tmp_path):
     rows = benchmark(name, tmp_path)["rows"]
     assert rows

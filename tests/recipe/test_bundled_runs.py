@@ -15,7 +15,7 @@ def test_a_shortened_recipe_finishes_every_stage(name, digits, tmp_path):
         f"output={tmp_path}",
         "report=false",
         f"data={{root: {digits}, image_size: 16, eval_split: train}}",
-        "model={backbone: convnet, pretrained: false, options: {widths: [4, 128]}}",
+        "model={backbone: convnet, pretrained: false, options: {widths: [4, 4, 128]}}",
         f"text={{encoder: {TINY_BERT}, templates: ['a {{}}'], attributes: [thin, thick]}}",
         *(f"stages.{stage}={{max_steps: 2, batch_size: 8}}" for stage in stages),
     ]

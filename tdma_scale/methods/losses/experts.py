@@ -18,7 +18,10 @@ class Experts(nn.Module):
     def __init__(self, feature_dim: int, experts: int, smoothing: float = 0.0) -> None:
         super().__init__()
         if experts < 1 or feature_dim % experts:
-            raise UserError(f"{experts} experts cannot share {feature_dim} features equally.")
+            raise UserError(
+                f"{experts} experts cannot share {feature_dim} features equally. Give loss_options.experts "
+                "the backbone's number of experts, which is 1 for most."
+            )
         self.experts, self.smoothing = experts, smoothing
 
     def forward(self, logits: Tensor, labels: Tensor, features: Tensor, weight: Tensor) -> Tensor:
