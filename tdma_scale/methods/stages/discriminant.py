@@ -43,7 +43,7 @@ class DiscriminantBlend(StageKind):
         offsets = means - (centre := means.mean(0))
         total = within + offsets.T @ offsets / len(offsets)
         # With one image a class there is no variation within, so the ridge has a floor.
-        ridge = self.ridge * max(within.diag().mean(), 0.01 * total.diag().mean(), 1e-12)
+        ridge = self.ridge * within.diag().mean().maximum(0.01 * total.diag().mean()).clamp_min(1e-12)
         directions = torch.linalg.solve(within + ridge * torch.eye(len(within)), offsets.T).T
         directions /= (directions * offsets).sum(1, keepdim=True).sqrt().clamp_min(1e-12)
         # Both heads' logits get the same spread and level, so that a class without images keeps its place.
