@@ -24,7 +24,6 @@ stages:
     schedule: linear
     warmup: 0.07
     loss: experts
-    loss_options: {experts: 3}
     logit_adjustment: 1.0
     text_anchor: 3.5  # a length of 2 for each expert
   finish:  # a few epochs on images as they will be met
@@ -39,7 +38,6 @@ stages:
     schedule: linear
     warmup: 0.1
     loss: experts
-    loss_options: {experts: 3}
     logit_adjustment: 1.2
     text_anchor: 3.5
   blend:

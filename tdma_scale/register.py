@@ -5,7 +5,7 @@ Each lists what the trainer gives to a parameter of that name. A method's other 
 
 from tdma_scale.plugins.registry import Registry
 
-loss = Registry("loss", "tdma_scale.methods.losses", "class_counts feature_dim smoothing")
+loss = Registry("loss", "tdma_scale.methods.losses", "class_counts feature_dim smoothing backbone_experts")
 sampler = Registry("sampler", "tdma_scale.methods.samplers", "class_counts progress")
 augmentation = Registry(
     "augmentation",

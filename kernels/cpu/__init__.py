@@ -1,1 +1,1 @@
-"""The augmented loss on a CPU."""
+"""What is computed in its own way on a CPU."""

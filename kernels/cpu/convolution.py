@@ -9,6 +9,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from tdma_scale.kernels.cpu.precision import multiplies_in_float32
+
 TILE, POINTS = 4, 6
 _FINITE_POINTS = (0.0, 1.0, -1.0, 2.0, -2.0)  # the sixth is infinity
 # With fewer channels or larger maps, the transforms cost more than is saved.
@@ -18,9 +20,7 @@ FEWEST_CHANNELS, LARGEST_SIDE = 64, 16
 def winograd_pays(maps: Tensor) -> bool:
     """Only in float32, since it loses about five bits."""
     return (
-        maps.device.type == "cpu"
-        and maps.dtype == torch.float32
-        and not torch.is_autocast_enabled("cpu")
+        multiplies_in_float32(maps)
         and maps.shape[1] >= FEWEST_CHANNELS
         and all(side % TILE == 0 and side <= LARGEST_SIDE for side in maps.shape[2:])
     )

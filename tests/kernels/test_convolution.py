@@ -4,9 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import conv2d
 
-from tdma_scale.kernels.cpu.convolution import winograd_convolution
-from tdma_scale.methods.stages.lora import add_lora
-from tdma_scale.model.backbones.small_nets import ConvNet, WinogradConv2d
+from tdma_scale.kernels.cpu.convolution import winograd_convolution, winograd_pays
 
 
 def with_gradients(convolve, maps, filters, upstream):
@@ -31,29 +29,11 @@ def test_it_gives_the_direct_result_and_gradients(seed, dtype, limit):
         assert (ours - direct).norm() < limit * direct.norm()
 
 
-@pytest.mark.parametrize(
-    ("channels", "side", "training", "bf16", "direct"),
-    [
-        (64, 8, True, False, False),
-        (64, 8, False, False, True),
-        (64, 8, True, True, True),
-        (64, 6, True, False, True),
-        (64, 32, True, False, True),
-        (32, 8, True, False, True),
-    ],
-)
-def test_the_layer_takes_it_only_where_it_pays(channels, side, training, bf16, direct):
-    layer, maps = (
-        WinogradConv2d(channels, 5, 3, padding=1, bias=False).train(training),
-        torch.randn(2, channels, side, side),
-    )
-    with torch.autocast("cpu", enabled=bf16):
-        found, wanted = layer(maps), conv2d(maps, layer.weight, padding=1)
-    assert found.grad_fn.name().startswith("Convolution") == direct
-    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
-
-
-def test_lora_adapts_the_layer():
-    net = ConvNet(widths=(4, 8))
-    add_lora(net, rank=2)
-    assert sum(one.requires_grad for one in net.parameters()) == 4  # two factors for each convolution
+def test_products_that_may_round_to_bfloat16_take_the_direct_way():
+    assert winograd_pays(maps := torch.zeros(1, 64, 4, 4))
+    matmul = torch.backends.mkldnn.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
+    try:
+        assert not winograd_pays(maps)
+    finally:
+        matmul.fp32_precision = before

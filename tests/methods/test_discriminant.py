@@ -50,7 +50,7 @@ def test_both_heads_have_one_spread_and_are_blended_by_the_share():
 
 def test_rarity_raises_the_rare_classes():
     head, features, labels = problem([16, 4, 1])
-    plain, raised = (blended(head, features, labels, rarity=rarity)[1] for rarity in (0, 0.5))
+    plain, raised = (blended(head, features, labels, share=0.25, rarity=rarity)[1] for rarity in (0, 2))
     assert (raised - plain).tolist() == pytest.approx([-np.log(2), 0, np.log(2)])
 
 

@@ -1,9 +1,13 @@
 """Several experts on one trunk, and the loss that holds each to the label alone."""
 
+import json
+import math
+
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
+from tdma_scale import fit
 from tdma_scale.errors import UserError
 from tdma_scale.methods.losses.experts import Experts
 from tdma_scale.model.backbones.small_nets import ConvNet
@@ -20,7 +24,7 @@ def test_each_expert_has_the_loss_and_gradients_of_a_net_of_its_own(experts, smo
         for features, head in zip(own, heads, strict=True)
     )
     features, weight = torch.cat(list(own), 1) / experts, torch.cat(list(heads), 1)
-    found = Experts(4 * experts, experts, smoothing)(features @ weight.T + bias, labels, features, weight)
+    found = Experts(experts, smoothing)(features @ weight.T + bias, labels, features, weight)
     torch.testing.assert_close(found, wanted)
     torch.testing.assert_close(*(torch.autograd.grad(loss.sum(), (own, heads)) for loss in (found, wanted)))
 
@@ -48,6 +52,16 @@ def test_experts_need_a_trunk_and_stages_of_their_own(options):
         ConvNet(**options)
 
 
-def test_experts_need_equal_runs_of_features():
-    with pytest.raises(UserError, match="3 experts cannot share 8 features"):
-        Experts(8, 3)
+@pytest.mark.parametrize("experts", [1, 4])
+def test_the_trainer_gives_the_loss_the_backbones_number_of_experts(experts, digits, tmp_path):
+    overrides = {
+        "output": str(tmp_path),
+        "report": False,
+        "data": {"root": str(digits), "image_size": 16, "eval_split": "train"},
+        "model.options": {"widths": [4, 4, 6], "features": 6, "experts": experts},
+        "stages": {"finish": None, "blend": None, "representation": {"max_steps": 1, "text_anchor": 0}},
+        "stages.representation.logit_adjustment": 0,
+    }
+    fit("cifar100_lt_best_cpu", overrides)
+    first = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[0])
+    assert first["loss"] / math.log(10) == pytest.approx(experts, rel=0.1)  # each begins at chance

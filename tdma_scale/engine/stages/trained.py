@@ -218,6 +218,7 @@ class TrainedStage:
             class_counts=self._class_counts(),
             feature_dim=width,
             smoothing=stage.smoothing,
+            backbone_experts=getattr(backbone, "feature_runs", 1),
         )
         if not isinstance(criterion, nn.Module):
             raise UserError(f"{methods.key}.loss: {stage.loss} must be a subclass of torch.nn.Module.")

@@ -8,21 +8,15 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear
 
 from tdma_scale import register
-from tdma_scale.errors import UserError
 
 
 @register.loss("experts")
 class Experts(nn.Module):
     """Each expert has an equal run of the features and of the head's columns. They share the bias."""
 
-    def __init__(self, feature_dim: int, experts: int, smoothing: float = 0.0) -> None:
+    def __init__(self, backbone_experts: int, smoothing: float = 0.0) -> None:
         super().__init__()
-        if experts < 1 or feature_dim % experts:
-            raise UserError(
-                f"{experts} experts cannot share {feature_dim} features equally. Give loss_options.experts "
-                "the backbone's number of experts, which is 1 for most."
-            )
-        self.experts, self.smoothing = experts, smoothing
+        self.experts, self.smoothing = backbone_experts, smoothing
 
     def forward(self, logits: Tensor, labels: Tensor, features: Tensor, weight: Tensor) -> Tensor:
         runs = zip(features.chunk(self.experts, 1), weight.chunk(self.experts, 1), strict=True)

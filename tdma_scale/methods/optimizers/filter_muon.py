@@ -8,9 +8,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from timm.optim.muon import zeropower_via_newtonschulz
 from torch import Tensor
 
 from tdma_scale import register
+from tdma_scale.kernels.cpu.precision import multiplies_in_float32
 
 _QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 4
 
@@ -55,7 +57,11 @@ class FilterMuon(torch.optim.SGD):
 
 
 def orthogonalized(matrix: Tensor) -> Tensor:
-    """Muon's Newton-Schulz iterations, done on the Gram matrix, which is far smaller than the filters."""
+    """Muon's Newton-Schulz iterations. In float32 they can run on the Gram matrix, which is smaller."""
+    if not multiplies_in_float32(matrix):
+        dtype = torch.bfloat16 if matrix.is_cuda else torch.float32
+        direct: Tensor = zeropower_via_newtonschulz(matrix, _ITERATIONS, [_QUINTIC], dtype=dtype)
+        return direct
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalized(matrix.T).T
     unit = matrix / matrix.norm().clamp_min(1e-30)

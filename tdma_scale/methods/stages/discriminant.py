@@ -18,7 +18,7 @@ from tdma_scale.methods.stages.kind import StageKind
 class DiscriminantBlend(StageKind):
     needs_trained_head = True
 
-    def __init__(self, share: float = 0.25, ridge: float = 0.01, rarity: float = 0.15) -> None:
+    def __init__(self, share: float = 0.25, ridge: float = 0.01, rarity: float = 0.6) -> None:
         if not 0 <= share <= 1 or ridge <= 0:
             raise UserError(
                 f"discriminant needs a share from 0 to 1 and a ridge above 0, not {share} and {ridge}."
@@ -50,10 +50,10 @@ class DiscriminantBlend(StageKind):
         directions *= _spread(weight[seen], total) / _spread(directions, total).clamp_min(1e-12)
         directions += weight[seen].mean(0) - directions.mean(0)
         level = (weight[seen] @ centre + bias[seen]).mean()
-        weight[seen] = weight[seen].lerp(directions, self.share)
-        bias[seen] = bias[seen].lerp(level - directions @ centre, self.share)
         # A mean of few images misses the class's own, which lowers its logit on new images.
-        bias[seen] -= self.rarity * (counts[seen].log() - counts[seen].log().mean())
+        levels = level - self.rarity * (counts[seen].log() - counts[seen].log().mean())
+        weight[seen] = weight[seen].lerp(directions, self.share)
+        bias[seen] = bias[seen].lerp(levels - directions @ centre, self.share)
         return weight, bias, (1 - self.share) * log_prior
 
 

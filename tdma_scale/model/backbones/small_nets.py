@@ -89,7 +89,7 @@ class ConvNet(nn.Module):
             return _convolution(widths[-1], features, activation, side=1) if features else nn.Identity()
 
         trunk = shared if experts > 1 else len(widths)
-        self.num_features = experts * (features or widths[-1])
+        self.num_features, self.feature_runs = experts * (features or widths[-1]), experts
         self.feature_info = [{"module": f"stages.{depth}"} for depth in range(trunk)]
         self.stages = stages(range(trunk))
         self.widening = widening() if experts == 1 else nn.Identity()
