@@ -22,7 +22,9 @@ def problem(counts, width=6, seed=0):
 def blended(head, features, labels, **options):
     counts = labels.bincount(minlength=head.out_features).float()
     parts = zip(features.split(7), labels.split(7), strict=True)
-    return DiscriminantBlend(**options).compute(head, counts, torch.ones(len(counts)), parts)
+    return DiscriminantBlend(**{"temperature": 1} | options).compute(
+        head, counts, torch.ones(len(counts)), parts
+    )
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -48,6 +50,11 @@ def test_both_heads_have_one_spread_and_are_blended_by_the_share():
     torch.testing.assert_close(*spreads)
 
 
+def test_the_temperature_divides_the_logits_and_the_prior_that_they_hold():
+    plain, cooled = (blended(*problem([9, 4, 2]), temperature=temperature) for temperature in (1, 2))
+    torch.testing.assert_close(cooled, [part / 2 for part in plain])
+
+
 def test_rarity_raises_the_rare_classes():
     head, features, labels = problem([16, 4, 1])
     plain, raised = (blended(head, features, labels, share=0.25, rarity=rarity)[1] for rarity in (0, 2))
@@ -65,7 +72,7 @@ def test_a_class_without_images_keeps_its_row_and_lone_images_are_answered(count
     assert torch.equal((features.double() @ weight.T + bias)[:, :seen].argmax(1), labels)
 
 
-@pytest.mark.parametrize("options", [{"share": 1.5}, {"share": -0.1}, {"ridge": 0}])
+@pytest.mark.parametrize("options", [{"share": 1.5}, {"share": -0.1}, {"ridge": 0}, {"temperature": 0}])
 def test_options_out_of_range_are_refused(options):
-    with pytest.raises(UserError, match="share from 0 to 1 and a ridge above 0"):
+    with pytest.raises(UserError, match="share from 0 to 1"):
         DiscriminantBlend(**options)

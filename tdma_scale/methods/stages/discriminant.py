@@ -18,12 +18,12 @@ from tdma_scale.methods.stages.kind import StageKind
 class DiscriminantBlend(StageKind):
     needs_trained_head = True
 
-    def __init__(self, share: float = 0.25, ridge: float = 0.01, rarity: float = 0.6) -> None:
-        if not 0 <= share <= 1 or ridge <= 0:
-            raise UserError(
-                f"discriminant needs a share from 0 to 1 and a ridge above 0, not {share} and {ridge}."
-            )
-        self.share, self.ridge, self.rarity = share, ridge, rarity
+    def __init__(
+        self, share: float = 0.25, ridge: float = 0.01, rarity: float = 0.8, temperature: float = 1.3
+    ) -> None:
+        if not 0 <= share <= 1 or min(ridge, temperature) <= 0:
+            raise UserError("discriminant needs a share from 0 to 1, and a ridge and a temperature above 0.")
+        self.share, self.ridge, self.rarity, self.temperature = share, ridge, rarity, temperature
 
     def compute(
         self,
@@ -54,7 +54,8 @@ class DiscriminantBlend(StageKind):
         levels = level - self.rarity * (counts[seen].log() - counts[seen].log().mean())
         weight[seen] = weight[seen].lerp(directions, self.share)
         bias[seen] = bias[seen].lerp(levels - directions @ centre, self.share)
-        return weight, bias, (1 - self.share) * log_prior
+        scale = 1 / self.temperature
+        return scale * weight, scale * bias, scale * (1 - self.share) * log_prior
 
 
 def _spread(weight: Tensor, covariance: Tensor) -> Tensor:
