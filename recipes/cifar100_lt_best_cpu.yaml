@@ -1,4 +1,4 @@
-# Our most accurate CIFAR-100-LT recipe from scratch for a CPU: about an hour of one core without bf16.
+# Our most accurate CIFAR-100-LT recipe from scratch for a CPU: about 40 minutes on two cores without bf16.
 output: runs/cifar100_lt_best_cpu
 precision: fast
 data:
