@@ -48,6 +48,8 @@ EVERY_KIND = PLUGINS | {
             "hooks": ["max_norm"],
             "ema": 0.5,
         },
+        "ldam": SHORT
+        | {"loss": "ldam", "loss_options": {"scale": 3, "defer": 0}, "lr": 0.002, "eval_every": 1},
         "tau": {"train": "tau_norm", "start": "representation"},
         "means": {"train": "class_means"},
         "prior": {"train": "prior", "start": "representation"},

@@ -102,7 +102,7 @@ def test_manifold_mixup_mixes_each_pair_at_one_layer(name):
 
 def test_tau_normalisation():
     weight, bias = TauNormalisation(0.5).compute(linear([[3.0, 4.0], [0.0, 16.0]], [1.0, 1.0]))
-    torch.testing.assert_close(weight, torch.tensor([[3 / 5**0.5, 4 / 5**0.5], [0, 4.0]]))
+    torch.testing.assert_close(weight, 10.5**0.5 * torch.tensor([[3 / 5**0.5, 4 / 5**0.5], [0, 4.0]]))
     assert bias.tolist() == [0, 0]
 
 

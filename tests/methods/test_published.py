@@ -67,13 +67,16 @@ def test_ldam_defers_its_weights(batch, progress):
     logits, features, weight = batch
     inverse = [(1 - 0.9999) / (1 - 0.9999**count) for count in COUNTS[:4]]
     mean = sum(one * count for one, count in zip(inverse, COUNTS, strict=False)) / sum(COUNTS)
-    wanted = []
+    offsets, wanted = [0.7, 0.0, -0.2, -1.5, 0.7], []
     for feature, label in zip(features, LABELS, strict=True):
         cosines = [float(torch.cosine_similarity(feature, row, 0)) for row in weight]
         cosines[label] -= 0.5 * 5**0.25 / COUNTS[label] ** 0.25
-        plain = -math.log(softmax([30 * one for one in cosines])[label])
+        plain = -math.log(
+            softmax([30 * one + offset for one, offset in zip(cosines, offsets, strict=True)])[label]
+        )
         wanted.append(plain * (inverse[label] / mean if progress >= 0.8 else 1))
-    assert_rows(loss("ldam")(logits, torch.tensor(LABELS), features, weight, torch.tensor(progress)), wanted)
+    more = features, weight, torch.tensor(progress), torch.tensor(offsets)
+    assert_rows(loss("ldam")(logits, torch.tensor(LABELS), *more), wanted)
 
 
 @pytest.mark.parametrize("form", ["concave", "linear", "convex"])
@@ -140,10 +143,6 @@ def test_each_method_learns_with_and_without_text(runs, name, augment):
         "stages"
     ]
     assert min(scores["all"] for scores in stages.values()) > 35
-    if name == "ldam":
-        weights = runs.weights("run", "representation")
-        torch.testing.assert_close(weights["head.weight"].norm(dim=1), torch.ones(10))
-        assert not weights["head.bias"].any()
 
 
 def test_the_convnets_last_convolution_widens_its_features():

@@ -39,6 +39,9 @@ class Remembering(nn.Module):
         self.mean.lerp_(logits.detach().mean(0), 0.3)
         return functional.cross_entropy(logits + self.mean, labels, reduction="none")
 
+    def final_head(self, weight, bias):
+        return weight, bias + self.mean
+
 
 @register.sampler("power")
 def power(class_counts, progress, final=0.0):

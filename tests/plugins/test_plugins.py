@@ -57,7 +57,7 @@ def test_every_kind_trains_logs_its_terms_and_resumes_exactly(runs, mine, monkey
     assert torch.equal(before["backbone.1.weight"], after["backbone.1.weight"])
     assert not torch.equal(before["backbone.1.bias"], after["backbone.1.bias"])
     assert torch.equal(halved["head.weight"], after["head.weight"] / 2)
-    for steps in (12, 17, 11):  # at an epoch's end, inside an epoch, and in the second stage
+    for steps in (12, 17, 11, 8):  # at an epoch's end, inside an epoch, in the second stage, and at its end
         stop_after(monkeypatch, steps)
         with pytest.raises(Stopped):
             runs.train("stopped", ALL_KINDS)

@@ -18,6 +18,7 @@ from tdma_scale.distributed.devices import device_batch, gpu_memory
 from tdma_scale.distributed.stopping import StopRequests
 from tdma_scale.engine.stages import feeds
 from tdma_scale.engine.stages.augmenting import build_augment
+from tdma_scale.engine.stages.saved_head import log_prior, save_head, weighted_shares
 from tdma_scale.engine.stages.start import Start
 from tdma_scale.engine.stages.text import ClassTexts
 from tdma_scale.engine.step.hooks import Hooks
@@ -33,7 +34,7 @@ from tdma_scale.methods.mixing import Mixer
 from tdma_scale.model.backbones.building import rebuild_backbone
 from tdma_scale.model.classifier import Classifier
 from tdma_scale.model.encoding import batch_norms
-from tdma_scale.model.heads import TrainedHead, set_head
+from tdma_scale.model.heads import TrainedHead
 from tdma_scale.recipe.methods import StageMethods
 from tdma_scale.recipe.schema import Recipe
 from tdma_scale.results.metrics import Scores
@@ -86,7 +87,7 @@ class TrainedStage:
         classifier = partial(self._classifier, blank_head, objective.loss.criterion, cached=cache is not None)
 
         def begin_epoch(epoch: int) -> None:
-            objective.loss.logit_offset.copy_(self._stage.logit_adjustment * self._log_prior(epoch))
+            objective.loss.logit_offset.copy_(self._logit_offset(epoch / schedule.epochs))
             objective.loss.progress.fill_(epoch / schedule.epochs)
 
         if checkpoint.step < schedule.steps:
@@ -117,7 +118,11 @@ class TrainedStage:
                     write_checkpoint=write_checkpoint,
                 )
                 checkpoint = loop.run(batches, checkpoint, started)
-        held = (1 - self._stage.logit_adjustment) * self._log_prior(schedule.epochs - 1)
+        else:  # stopped after its last step; what the loss has learned may shape the saved head
+            _load_part(objective.loss.criterion, "loss.criterion.", checkpoint.weights)
+        last = (schedule.epochs - 1) / schedule.epochs
+        taught = weighted_shares(self._sampler.probabilities(last), objective.loss.criterion, last)
+        held = log_prior(taught) - self._logit_offset(last)
         state = self._start.state | {"log_prior": held}
         if (projection := checkpoint.weights.get("loss.augment.projection")) is not None:
             state["projection"] = projection
@@ -250,18 +255,19 @@ class TrainedStage:
         with torch.enable_grad():  # which building needs, to find the parameters that are never used
             backbone = start.backbone if cached else rebuild_backbone(start.config.architecture)
         kind.prepare(backbone, head)
-        for prefix, part in (("loss.head.", head), ("backbone.", nn.Identity() if cached else backbone)):
-            part.load_state_dict(
-                {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
-            )
+        _load_part(head, "loss.head.", weights)
+        if not cached:
+            _load_part(backbone, "backbone.", weights)
         kind.finish(backbone)
-        model = Classifier(backbone, start.config)
-        set_head(model.head, *getattr(criterion, "final_head", lambda *same: same)(*head.linear()))
-        return model.eval()
+        model = Classifier(backbone, start.config).eval()
+        save_head(model, *head.linear(), criterion, self._reader)
+        return model
 
-    def _log_prior(self, epoch: int) -> Tensor:
-        """How much more often than an even share the sampler draws each class, as a logarithm."""
-        prior = self._sampler.probabilities(epoch / self.schedule.epochs)
-        drawn = prior > 0
-        # A class without images counts as a common one, so that no adjustment ever favours it.
-        return torch.from_numpy(np.log(np.where(drawn, prior, prior.max()) * drawn.sum())).float()
+    def _logit_offset(self, progress: float) -> Tensor:
+        return self._stage.logit_adjustment * log_prior(self._sampler.probabilities(progress))
+
+
+def _load_part(part: nn.Module, prefix: str, weights: Tensors) -> None:
+    part.load_state_dict(
+        {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
+    )

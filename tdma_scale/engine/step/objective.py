@@ -16,6 +16,7 @@ from tdma_scale.model.heads import TrainedHead
 
 Terms = dict[str, Tensor]
 _TAKEN = ("loss", "clean_loss", "augmented_loss", "train_accuracy", "images", "seconds", "waiting")
+_OFFERED = ("features", "weight", "progress", "logit_offset")  # to a loss that names them
 
 
 class HeadLoss(nn.Module):
@@ -30,11 +31,7 @@ class HeadLoss(nn.Module):
         self.scale = scale  # of the sum of the clean and augmented losses
         self.register_buffer("logit_offset", torch.zeros_like(head.bias), persistent=False)
         self.register_buffer("progress", torch.zeros(()), persistent=False)
-        self._asked = set(inspect.signature(criterion.forward).parameters) & {
-            "features",
-            "weight",
-            "progress",
-        }
+        self._asked = set(inspect.signature(criterion.forward).parameters) & set(_OFFERED)
 
     def forward(self, features: Tensor, target: Target, seed: Tensor, positions: Tensor) -> Terms:
         weight, bias = self.head.linear()
@@ -65,8 +62,8 @@ class HeadLoss(nn.Module):
 
     def _parts(self, logits: Tensor, target: Target, features: Tensor | None, weight: Tensor) -> Terms:
         """The criterion's terms for each row. Under mixing, each is blended over the row's two labels."""
-        offered = {"features": features, "weight": weight, "progress": self.progress}
-        asked = {name: value for name, value in offered.items() if name in self._asked}
+        offered = zip(_OFFERED, (features, weight, self.progress, self.logit_offset), strict=True)
+        asked = {name: value for name, value in offered if name in self._asked}
         parts = _named(self.criterion(logits, target.labels, **asked), len(logits))
         if target.partners is None or target.share is None:
             return parts

@@ -36,6 +36,9 @@ class ClassBalanced(nn.Module):
         )
         return self.weights[labels] * focused(each, self.gamma).sum(1)
 
+    def class_weights_at(self, progress: Tensor) -> Tensor:
+        return self.weights
+
 
 def inverse_effective_numbers(class_counts: Tensor, beta: float) -> Tensor:
     if not 0 <= beta < 1:

@@ -36,13 +36,23 @@ class Ldam(nn.Module):
         self.scale, self.defer = scale, defer
 
     def forward(
-        self, logits: Tensor, labels: Tensor, features: Tensor, weight: Tensor, progress: Tensor
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        features: Tensor,
+        weight: Tensor,
+        progress: Tensor,
+        logit_offset: Tensor,
     ) -> Tensor:
         cosines = normalize(features) @ normalize(weight).T
         margins = self.margins * smoothed_one_hot(logits, labels, 0)
-        losses = cross_entropy(self.scale * (cosines - margins), labels, reduction="none")
-        return losses * torch.where(progress >= self.defer, self.weights[labels], 1)
+        losses = cross_entropy(self.scale * (cosines - margins) + logit_offset, labels, reduction="none")
+        return losses * self.class_weights_at(progress)[labels]
 
-    def final_head(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        """The saved model ranks classes by the cosines that were trained."""
-        return normalize(weight), torch.zeros_like(bias)
+    def class_weights_at(self, progress: Tensor) -> Tensor:
+        return torch.where(progress >= self.defer, self.weights, 1)
+
+    def final_head(self, weight: Tensor, bias: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Ranks by cosine. A feature of the mean length gets the logits that were trained."""
+        length = float(features.norm(dim=1).mean().clamp_min(1e-12))
+        return self.scale / length * normalize(weight), torch.zeros_like(bias)

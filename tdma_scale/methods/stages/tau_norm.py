@@ -16,4 +16,5 @@ class TauNormalisation(StageKind):
 
     def compute(self, head: nn.Linear) -> tuple[Tensor, Tensor]:
         norms = head.weight.norm(dim=1, keepdim=True).clamp_min(1e-12)
-        return head.weight / norms**self.tau, torch.zeros_like(head.bias)
+        # One factor for all classes keeps the logits' scale, which probabilities and priors depend on.
+        return head.weight * (norms.mean() / norms) ** self.tau, torch.zeros_like(head.bias)
