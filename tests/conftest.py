@@ -8,6 +8,9 @@ import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and start processes of their own
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # for tests that import ONNX Runtime themselves
+# A mirror's users may set this to mean "never". httpcore2 hands it to epoll, which overflows past 24 days.
+if patience := os.environ.get("HF_HUB_ETAG_TIMEOUT"):
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(patience), 2_000_000))
 
 import torch
 
