@@ -11,11 +11,13 @@ from torch.nn import functional
 from tdma_scale.engine.step.objective import HeadLoss
 from tdma_scale.methods.augmentations.borrowed import borrowed_bank
 from tdma_scale.methods.losses.cross_entropy import CrossEntropy
+from tdma_scale.methods.losses.ldam import Ldam
 from tdma_scale.methods.losses.softmax_bce import SoftmaxBinaryCrossEntropy
 from tdma_scale.methods.mixing import Mixer, Target
 from tdma_scale.methods.stages.class_means import NearestClassMean
 from tdma_scale.methods.stages.lws import WeightScaling
 from tdma_scale.methods.stages.tau_norm import TauNormalisation
+from tdma_scale.model.augment import TextAugment
 from tdma_scale.model.backbones.building import create_backbone, hidden_layers
 from tdma_scale.model.heads import TrainedHead, set_head, text_directions
 
@@ -144,6 +146,26 @@ def test_logit_adjustment_adds_the_log_prior_inside_the_loss():
     assert loss(torch.ones(1, 1), Target(torch.tensor([1])), SEED, SEED)["loss"].item() == pytest.approx(
         math.log(10)
     )
+
+
+def test_ldam_with_text_gives_no_gradient_to_a_features_length():
+    features, labels = torch.randn(7, 6).requires_grad_(), torch.arange(7) % 3
+    criterion, augment = Ldam(torch.tensor([50.0, 9, 2]), scale=3), TextAugment(torch.randn(3, 4, 5), 6, 2)
+    loss = HeadLoss(TrainedHead(nn.Linear(6, 3)), criterion, augment, 1.0)
+    augmented = loss(features, Target(labels), SEED, torch.arange(7))["augmented_loss"]
+    drawn = augment.augmented_features(features, labels, seed=SEED, positions=torch.arange(7)).flatten(0, 1)
+    weight, labels = loss.head.weight, labels.repeat_interleave(2)
+    plain = (
+        criterion(drawn @ weight.T, labels, drawn, weight, loss.progress, loss.logit_offset)
+        .view(7, 2)
+        .mean(1)
+    )
+    torch.testing.assert_close(augmented, plain)
+    found, whole = (torch.autograd.grad(one.sum(), features)[0] for one in (augmented, plain))
+    unit = functional.normalize(features.detach())
+    along = (whole * unit).sum(1, keepdim=True)
+    assert along.abs().max() > 0.01
+    torch.testing.assert_close(found, whole - along * unit)
 
 
 def test_text_directions_keep_their_angles_at_another_width():

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import linear, normalize
 
 from tdma_scale.errors import UserError
 from tdma_scale.methods.mixing import Mixer, Target
@@ -82,6 +82,9 @@ class HeadLoss(nn.Module):
             return _total(self._parts(drawn.flatten(0, 1), repeated, flat, weight)).view(-1, draws)
 
         augment: Any = self.augment
+        if getattr(self.criterion, "ignores_feature_length", False):
+            # Or the backbone would shrink its features, at no cost, until Δ alone gave the label away.
+            features = normalize(features) * features.detach().norm(dim=1, keepdim=True)
         if not isinstance(augment, TextAugment):
             more = augment(features, target.labels).reshape(len(features), -1, features.shape[1])
         elif "features" in self._asked:

@@ -15,6 +15,7 @@ class Ldam(nn.Module):
 
     margins: Tensor
     weights: Tensor
+    ignores_feature_length = True
 
     def __init__(
         self,
